@@ -1,0 +1,1 @@
+"""Speed, measured beside the fastest peers in one run. `python -m benchmarks --help` lists the suites."""

@@ -1,0 +1,47 @@
+"""Runs the benchmarks. The exit status is 1 if any timed case of ours fails its accuracy check."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from benchmarks import contender, kernels, models, workloads
+from benchmarks.result import Result, describe
+from fusedops.cli.inputs import choose_device
+from fusedops.cli.measure import device_name
+
+
+def main() -> int:
+    suites = [*kernels.SUITES, "models"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, metavar="NAME", help=", ".join(workloads.ALL))
+    parser.add_argument("--settings", nargs="+", choices=contender.SETTINGS, default=["inductor", "fusedops"])
+    parser.add_argument("--at-once", type=int, default=1, help="how many workloads to compile together")
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure to this file")
+    arguments = parser.parse_args()
+
+    device = choose_device(arguments.device)
+    names = arguments.workloads or list(workloads.GPU if device.type == "cuda" else workloads.CPU)
+    machine = {"device": device_name(device), "torch": torch.__version__, "arch": os.environ.get("FUSEDOPS_ARCH", "")}
+    print(", ".join(filter(None, machine.values())))
+
+    results: list[Result] = []
+    for suite in arguments.suites:
+        is_models = suite == "models"
+        new = list(models.run(names, arguments.settings, device, arguments.at_once) if is_models else kernels.run(suite, device))
+        if new:
+            print(f"\n{describe(new)}", flush=True)
+        results += new
+        if arguments.json:
+            rows = [asdict(result) | {"speedup": result.speedup, "accurate": result.accurate} for result in results]
+            arguments.json.write_text(json.dumps(machine | {"results": rows}, indent=1) + "\n")
+    return 0 if all(result.accurate for result in results) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,52 @@
+"""Whole models: eager, stock Inductor's settings and fusedops."""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from benchmarks import contender
+from benchmarks.result import Result
+from fusedops.cli.measure import median_of_turns
+
+FP32_ERROR = 1e-5  # eager is its own reference in fp32, so it cannot set the bound there
+LOSS_ERROR = 2.0**-7  # one step of bf16
+
+
+def run(names: Sequence[str], settings: Sequence[str], device: torch.device, at_once: int) -> Iterator[Result]:
+    """`at_once` workloads compile together. Nothing is timed until they all have, and then one setting at a time."""
+    settings = list(dict.fromkeys(["eager", *settings]))
+    for start in range(0, len(names), at_once):
+        yield from _run_together(names[start : start + at_once], settings, device)
+
+
+def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.device) -> Iterator[Result]:
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {(n, s): stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in names for s in settings}
+        threads = torch.get_num_threads() if device.type == "cpu" else 1
+        pending = {key: worker.submit(contender.prepare, *key, device, threads) for key, worker in workers.items()}
+        failures = {key: repr(future.exception()) for key, future in pending.items() if future.exception()}
+
+        def time_round(key: tuple[str, str]) -> float:
+            return workers[key].submit(contender.time_round).result()
+
+        for name in names:
+            facts = {s: pending[name, s].result() for s in settings if (name, s) not in failures}
+            errors = {setting: fact["error"] for setting, fact in facts.items()}
+            floor = LOSS_ERROR if name.startswith("train") else FP32_ERROR
+            yield Result(
+                suite="models",
+                case=name,
+                unit="ms",
+                times=median_of_turns({setting: partial(time_round, (name, setting)) for setting in facts}),
+                errors=errors,
+                allowed_error=2 * errors.get("eager", 0.0) + floor,
+                notes={
+                    "first_call_seconds": {setting: fact["first_call_seconds"] for setting, fact in facts.items()},
+                    "failed": {setting: text for (case, setting), text in failures.items() if case == name},
+                },
+            )

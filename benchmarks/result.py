@@ -1,0 +1,50 @@
+"""One timed case, and tables of them."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusedops.report import table
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith("fusedops")
+
+
+@dataclass
+class Result:
+    suite: str
+    case: str
+    unit: str
+    times: dict[str, float]
+    errors: dict[str, float]  # against a wider type; a contender without one is a yardstick that computes something else
+    allowed_error: float
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def accurate(self) -> bool:
+        ours = [error for name, error in self.errors.items() if is_ours(name)]
+        crashed = any(map(is_ours, self.notes.get("failed", ())))
+        return bool(ours) and not crashed and all(error <= self.allowed_error for error in ours)
+
+    @property
+    def speedup(self) -> float:
+        """Our best time over the fastest peer's that computes the same thing."""
+        best = [min((self.times[n] for n in self.errors if is_ours(n) == side), default=float("nan")) for side in (0, 1)]
+        return best[0] / best[1]
+
+
+def describe(results: Sequence[Result]) -> str:
+    """A table of one suite's results."""
+    names = list(dict.fromkeys(name for result in results for name in result.times))
+    rates = list(dict.fromkeys(key for result in results for key in result.notes.get("rates", ())))
+    rows: list[Sequence[object]] = [(f"{results[0].suite} ({results[0].unit})", *names, *rates, "speed-up", "error", "check")]
+    for result in results:
+        times = [f"{result.times[name]:.{2 if result.times[name] < 100 else 0}f}" if name in result.times else "" for name in names]
+        figures = [f"{result.notes['rates'][key]:.3g}" for key in rates]
+        error = max((error for name, error in result.errors.items() if is_ours(name)), default=float("nan"))
+        rows.append((result.case, *times, *figures, f"{result.speedup:.2f}x", f"{error:.1e}", "ok" if result.accurate else "FAILED"))
+    mean = statistics.geometric_mean(result.speedup for result in results)
+    failures = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
+    return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *failures])

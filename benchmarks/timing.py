@@ -1,0 +1,56 @@
+"""Times kernels without the host's launch cost, and without help from a warm L2."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.cli.measure import median_of_turns
+
+Inputs = Sequence[Tensor]
+BEYOND_L2 = 200e6  # bytes
+REST_SECONDS = 0.02  # lets a card at its power limit recover, so that no contender pays for the one before
+
+
+def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
+    """Enough sets of inputs that none is still in L2 when its turn comes again."""
+    first = make()
+    count = 1 + int(BEYOND_L2 / sum(x.nbytes for x in first)) if first[0].is_cuda else 1
+    return [first, *(make() for _ in range(min(count, 32) - 1))]
+
+
+def _gpu_timer(function: Callable[..., Any], sets: list[Inputs]) -> Callable[[], float]:
+    graph, start, end = torch.cuda.CUDAGraph(), torch.cuda.Event(True), torch.cuda.Event(True)
+    calls = sets * max(1, 8 // len(sets))
+    with torch.cuda.graph(graph):
+        results = [function(*inputs) for inputs in calls]  # held, so that each call writes memory of its own
+
+    def timer() -> float:
+        time.sleep(REST_SECONDS)
+        graph.replay()  # keeps the card busy while the timed replay is queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(results)
+
+    return timer
+
+
+def _cpu_timer(function: Callable[..., Any], sets: list[Inputs]) -> Callable[[], float]:
+    def timer() -> float:
+        start = time.perf_counter()
+        function(*sets[0])
+        return (time.perf_counter() - start) * 1e6
+
+    return timer
+
+
+def microseconds(contenders: Mapping[str, Callable[..., Any]], sets: list[Inputs]) -> dict[str, float]:
+    """Each contender's median time for one call."""
+    make_timer = _gpu_timer if sets[0][0].is_cuda else _cpu_timer
+    for function in contenders.values():
+        function(*sets[0])
+    return median_of_turns({name: make_timer(function, sets) for name, function in contenders.items()})

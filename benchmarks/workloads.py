@@ -1,0 +1,94 @@
+"""The whole-model workloads: public model shapes, random weights and seeded inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+NEW_TOKENS = 128
+
+
+def llama_1b() -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return hf.AutoConfig.for_model("llama", **sizes, **heads, tie_word_embeddings=True, max_position_embeddings=8192)
+
+
+def qwen3_06b() -> Any:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151936}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    return hf.AutoConfig.for_model("qwen3", **sizes, **heads, tie_word_embeddings=True)
+
+
+def smollm_135m() -> Any:
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    return hf.AutoConfig.for_model("llama", **sizes, num_attention_heads=9, num_key_value_heads=3)
+
+
+def minilm() -> Any:
+    return hf.AutoConfig.for_model("bert", hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+
+
+def ragged_lengths(batch: int, length: int, generator: torch.Generator) -> Tensor:
+    """Log-normal with a median of 0.3 x length. The first is full."""
+    lengths = (0.3 * length * torch.exp(0.6 * torch.randn(batch, generator=generator))).clamp(4, length).long()
+    lengths[0] = length
+    return lengths
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Callable[[], Any]
+    batch: int
+    length: int = 0  # none for images
+    ragged: bool = False
+    job: Literal["encode", "decode", "train"] = "encode"
+    head: Any = hf.AutoModel
+    dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
+
+    def model(self, device: torch.device, attention: str | None = None) -> Any:
+        config = self.config()
+        if hasattr(config, "use_cache"):
+            config.use_cache = self.job == "decode"
+        torch.manual_seed(0)
+        with device:
+            model = self.head.from_config(config, dtype=self.dtype, attn_implementation=attention)
+        return model.train(self.job == "train")
+
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        if not self.length:
+            return {"pixel_values": torch.randn(self.batch, 3, 224, 224, generator=generator).to(device, self.dtype)}
+        ids = torch.randint(1000, 20000, (self.batch, self.length), generator=generator)
+        mask = torch.ones_like(ids)
+        if self.ragged:
+            mask = (torch.arange(self.length) < ragged_lengths(self.batch, self.length, generator)[:, None]).long()
+        labels = {"labels": ids.masked_fill(mask == 0, -100)} if self.job == "train" else {}
+        return {name: x.to(device) for name, x in ({"input_ids": ids, "attention_mask": mask} | labels).items()}
+
+
+GPU = {
+    "bert-1x128": Workload(hf.BertConfig, 1, 128),
+    "bert-32x512": Workload(hf.BertConfig, 32, 512),
+    "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True),
+    "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True),
+    "vit-128": Workload(hf.ViTConfig, 128),
+    "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024),
+    "llama1b-4x2048": Workload(llama_1b, 4, 2048),
+    "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True),
+    "decode-llama1b-b1": Workload(llama_1b, 1, 512, job="decode", head=hf.AutoModelForCausalLM),
+    "decode-llama1b-b16": Workload(llama_1b, 16, 512, job="decode", head=hf.AutoModelForCausalLM),
+    "train-bert-32x512-ragged": Workload(hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32),
+    "train-llama1b-4x2048": Workload(llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM),
+}
+CPU = {
+    "minilm-1x32": Workload(minilm, 1, 32, dtype=torch.float32),
+    "minilm-8x256": Workload(minilm, 8, 256, dtype=torch.float32),
+    "minilm-32x256-ragged": Workload(minilm, 32, 256, ragged=True, dtype=torch.float32),
+    "gpt2-1x512": Workload(hf.GPT2Config, 1, 512, dtype=torch.float32),
+    "smollm135m-1x512": Workload(smollm_135m, 1, 512, dtype=torch.float32),
+}
+ALL = GPU | CPU

@@ -1,0 +1,19 @@
+// Compiled once for each instruction set, with FUSEDOPS_ISA as its namespace. Nothing included here may use a template
+// or inline function of the standard library: the linker would merge its copies across instruction sets.
+#include "cpu/kernels.h"
+
+#include "cpu/attention.h"
+#include "cpu/epilogue.h"
+#include "cpu/mask_plan.h"
+#include "cpu/norm.h"
+#include "cpu/rotary.h"
+
+#define FUSEDOPS_QUOTE(word) #word
+#define FUSEDOPS_NAME(macro) FUSEDOPS_QUOTE(macro)
+
+namespace fusedops::cpu::FUSEDOPS_ISA {
+
+extern const Kernels kKernels;
+const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA), attention, plan_mask, norm, rotary, epilogue};
+
+}  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -1,0 +1,116 @@
+// Rotary embedding. Each piece of a row is read in full before it is written, so `out` may be `in`.
+#pragma once
+
+#include "common/rotary.h"
+#include "cpu/convert.h"
+
+namespace fusedops::cpu::FUSEDOPS_ISA {
+
+class RotaryRow {
+ public:
+  explicit RotaryRow(const RotaryProblem& problem) : problem_(problem) {}
+
+  void rotate(const RotaryOperand& operand, unsigned row) {
+    const unsigned outer = row / operand.sizes[2];
+    at_[0] = outer / operand.sizes[1];
+    at_[1] = outer % operand.sizes[1];
+    at_[2] = row % operand.sizes[2];
+
+    for (int pair = turn_whole_vectors(operand); pair < problem_.pairs; pair += kPairs) {
+      const int count = lesser(kPairs, problem_.pairs - pair);
+      read_pairs(x_, operand.in, pair, count);
+      const int other = problem_.per_channel;  // with one entry a pair, both sides share the first row
+      read_table(cos_, operand.cos, pair, count);
+      read_table(sin_, operand.sin, pair, count);
+      for (int i = 0; i < count; i += kLanes) {
+        const Floats a = load(x_[0] + i), b = load(x_[1] + i);
+        store(x_[0] + i, a * load(cos_[0] + i) - b * load(sin_[0] + i));
+        store(x_[1] + i, b * load(cos_[other] + i) + a * load(sin_[other] + i));
+      }
+      write_pairs(operand.out, pair, count);
+    }
+
+    if (operand.in.data == operand.out.data) return;
+    for (int channel = 2 * problem_.pairs; channel < problem_.channels; channel += kPiece) {
+      const int count = lesser(kPiece, problem_.channels - channel);
+      read(flat_, operand.in, channel, count);
+      write(operand.out, channel, flat_, count);
+    }
+  }
+
+ private:
+  static constexpr int kPairs = kPiece / 2;
+  using Sides = float[2][kPairs];
+
+  // The usual case needs no buffers: dense channels in two halves. Returns how many pairs it has turned.
+  int turn_whole_vectors(const RotaryOperand& operand) const {
+    const Strided* const tensors[] = {&operand.in, &operand.out, &operand.cos, &operand.sin};
+    Index starts[4];
+    for (int i = 0; i < 4; ++i) {
+      if (problem_.interleaved || tensors[i]->strides[3] != 1) return 0;
+      starts[i] = tensors[i]->offset(at_[0], at_[1], at_[2]);
+    }
+    const auto at = [&](int i, int channel) { return load_as(tensors[i]->data, tensors[i]->dtype, starts[i] + channel); };
+    const int pairs = problem_.pairs, other = problem_.per_channel ? pairs : 0;
+    int pair = 0;
+    for (; pair + kLanes <= pairs; pair += kLanes) {
+      const Floats a = at(0, pair), b = at(0, pairs + pair);
+      const Floats new_a = a * at(2, pair) - b * at(3, pair), new_b = b * at(2, other + pair) + a * at(3, other + pair);
+      store_as(operand.out.data, operand.out.dtype, starts[1] + pair, new_a);
+      store_as(operand.out.data, operand.out.dtype, starts[1] + pairs + pair, new_b);
+    }
+    return pair;
+  }
+
+  void read(float* values, const Strided& tensor, int channel, int count) const {
+    gather(values, tensor.data, tensor.dtype, tensor.offset(at_[0], at_[1], at_[2], channel), tensor.strides[3], count);
+  }
+
+  void write(const Strided& tensor, int channel, const float* values, int count) const {
+    scatter(tensor.data, tensor.dtype, tensor.offset(at_[0], at_[1], at_[2], channel), tensor.strides[3], values, count);
+  }
+
+  void read_pairs(Sides& sides, const Strided& tensor, int pair, int count) {
+    if (!problem_.interleaved) {
+      read(sides[0], tensor, pair, count);
+      return read(sides[1], tensor, problem_.pairs + pair, count);
+    }
+    read(flat_, tensor, 2 * pair, 2 * count);
+    for (int i = 0; i < count; ++i) {
+      sides[0][i] = flat_[2 * i];
+      sides[1][i] = flat_[2 * i + 1];
+    }
+  }
+
+  void read_table(Sides& sides, const Strided& table, int pair, int count) {
+    problem_.per_channel ? read_pairs(sides, table, pair, count) : read(sides[0], table, pair, count);
+  }
+
+  void write_pairs(const Strided& tensor, int pair, int count) {
+    if (!problem_.interleaved) {
+      write(tensor, pair, x_[0], count);
+      return write(tensor, problem_.pairs + pair, x_[1], count);
+    }
+    for (int i = 0; i < count; ++i) {
+      flat_[2 * i] = x_[0][i];
+      flat_[2 * i + 1] = x_[1][i];
+    }
+    write(tensor, 2 * pair, flat_, 2 * count);
+  }
+
+  const RotaryProblem& problem_;
+  Index at_[3] = {};
+  alignas(Floats) Sides x_ = {}, cos_ = {}, sin_ = {};
+  alignas(Floats) float flat_[kPiece] = {};
+};
+
+inline void rotary(const RotaryProblem& problem, Index begin, Index end) {
+  RotaryRow worker(problem);
+  const Index query_rows = problem.operands[0].rows();
+  for (Index row = begin; row < end; ++row) {
+    const bool is_key = row >= query_rows;
+    worker.rotate(problem.operands[is_key], is_key ? row - query_rows : row);
+  }
+}
+
+}  // namespace fusedops::cpu::FUSEDOPS_ISA

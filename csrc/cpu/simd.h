@@ -1,0 +1,73 @@
+// Vectors of the build's own width, on the compiler's vector extensions.
+#pragma once
+
+#include "common/types.h"
+
+namespace fusedops::cpu::FUSEDOPS_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int Ints __attribute__((vector_size(4 * kLanes)));
+typedef unsigned Words __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+FUSEDOPS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+FUSEDOPS_INLINE Floats load(const float* source) {
+  Floats values;
+  __builtin_memcpy(&values, source, sizeof(values));
+  return values;
+}
+
+FUSEDOPS_INLINE void store(float* destination, Floats values) { __builtin_memcpy(destination, &values, sizeof(values)); }
+
+FUSEDOPS_INLINE Ints lane_numbers() {
+  Ints numbers = {};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+FUSEDOPS_INLINE float sum_of(Floats values) {
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
+  }
+  return values[0];
+}
+
+FUSEDOPS_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+
+// 2^x to within an ulp. NaN passes through, results below 2^-126 become zero, and those from 2^127.5 on infinity.
+FUSEDOPS_INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr int kBias = 127, kMantissaBits = 23;
+  x = x < -127.f ? splat(-127.f) : x;
+  x = x > 128.f ? splat(128.f) : x;
+  const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
+  Floats power = fraction * 1.53707155e-4f + 1.33998578e-3f;
+  power = power * fraction + 9.61837328e-3f;
+  power = power * fraction + 5.55032901e-2f;
+  power = power * fraction + 0.240226485f;
+  power = power * fraction + 0.693147206f;
+  return (power * fraction + 1.f) * Floats((Words(shifted) + kBias) << kMantissaBits);
+}
+
+// Near zero the exponential form cancels, so a series takes over there.
+FUSEDOPS_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = square * (-1382.f / 155925) + 62.f / 2835;
+  series = series * square - 17.f / 315;
+  series = series * square + 2.f / 15;
+  series = series * square - 1.f / 3;
+  const Floats decay = exp2(magnitude(x) * (-2.f * kLog2E)), far = (1.f - decay) / (1.f + decay);
+  return square < 0.125f ? x + x * square * series : x < 0.f ? -far : far;
+}
+
+}  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -1,0 +1,79 @@
+// Flash attention for every card from Turing on that lacks wgmma, and for fp32. A block takes one tile of queries.
+//
+// K and V have one buffer each. V streams in under the product with K, and the next K under the softmax and the
+// product with V.
+#pragma once
+
+#include "attention/products.cuh"
+
+namespace fusedops {
+
+// Starts copying one head's tokens from `first` on, of which `count` exist.
+template <class Tile>
+FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int head, int first, int count,
+                               int head_dim) {
+  constexpr int kSize = size_of(Config::kType);
+  const char* source = static_cast<const char*>(tensor.data) + tensor.offset(sample, head, first) * kSize;
+  tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
+}
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+    fusedops_attention_ampere(const __grid_constant__ AttentionParams params) {
+  const AttentionProblem& problem = params.problem;
+  const WorkTile work = work_tile(params, blockIdx.x);
+  if (work.is_spare()) return;
+
+  const Sequence& sequence = work.sequence;
+  const int kv_head = kv_head_of(problem, work.head);
+  const QueryTile q = {shared_address(dynamic_shared)};
+  const KeyValueTile k = {q.base + QueryTile::kBytes}, v = {k.base + KeyValueTile::kBytes};
+  const auto stream_keys_in = [&](KeyValueTile tile, const Strided& tensor, KeyTile keys) {
+    stream_in(tile, tensor, work.sample, kv_head, sequence.first_key + keys.first_key(),
+              sequence.keys - keys.first_key(), problem.head_dim);
+  };
+  const auto first_query = [&](int block) {
+    return work.first_query + (int(threadIdx.x / kWarpSize) * kBlocks + block) * kFragmentRows;
+  };
+
+  VisibleKeyTiles tiles(problem, work);
+  KeyTile keys = tiles.next(problem);
+  if (keys.exists()) {
+    stream_in(q, problem.q, work.sample, work.head, sequence.first_query + work.first_query,
+              sequence.queries - work.first_query, problem.head_dim);
+    stream_keys_in(k, problem.k, keys);
+  }
+
+  OnlineSoftmax softmax[kBlocks];
+  Output output[kBlocks] = {};
+  while (keys.exists()) {
+    ScoreRules rules[kBlocks];
+    ScoreRules::Bits plan_bits[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      rules[block] = ScoreRules(work, first_query(block));
+      plan_bits[block] = rules[block].load_plan_bits(problem, keys);
+    }
+
+    wait_for_copies();  // K has landed, and nobody still reads V
+    stream_keys_in(v, problem.v, keys);
+    Scores scores[kBlocks];
+    Products<Config::kType>::score(scores, q, k);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) rules[block].apply(problem, scores[block], keys, plan_bits[block]);
+
+    keys = tiles.next(problem);
+    wait_for_copies();  // V has landed, and nobody still reads K
+    if (keys.exists()) stream_keys_in(k, problem.k, keys);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      softmax[block].absorb(problem, scores[block]);
+      softmax[block].rescale(output[block]);
+    }
+    Products<Config::kType>::weigh(output, scores, v);
+  }
+
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) softmax[block].store(problem, work, first_query(block), output[block]);
+}
+
+}  // namespace fusedops

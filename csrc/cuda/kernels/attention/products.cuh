@@ -1,0 +1,156 @@
+// Attention's two products on mma.sync, for the kBlocks groups of 16 queries that one warp owns.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "ptx/mma.cuh"
+#include "tiles/swizzled.cuh"
+
+namespace fusedops {
+
+constexpr int kWarps = Config::kThreads / kWarpSize;
+constexpr int kBlocks = Config::kTileQ / kWarps / kFragmentRows;
+constexpr int kRowBytes = Config::kHeadDim * size_of(Config::kType);
+using QueryTile = SwizzledTile<Config::kTileQ, kRowBytes>;
+using KeyValueTile = SwizzledTile<Config::kTileK, kRowBytes>;
+
+// An fp32 operand as the sum of two TF32 ones.
+template <int kCount>
+struct Split {
+  u32 high[kCount], low[kCount];
+
+  FUSEDOPS_INLINE void set(int i, float value) {
+    constexpr u32 kTf32Bits = 0xffffe000u, kHalfStep = 0x1000;
+    high[i] = (__float_as_uint(value) + kHalfStep) & kTf32Bits;  // a NaN may wrap around here, but lives on in `low`
+    low[i] = __float_as_uint(value - __uint_as_float(high[i]));
+  }
+};
+
+// A product at fp32 accuracy from three TF32 ones.
+struct SplitSum {
+  float large[4] = {}, small[4] = {};
+
+  // Tensor cores truncate as they accumulate, so each large term is formed alone and added with rounding.
+  FUSEDOPS_INLINE void add(const Split<4>& a, const u32* b_high, const u32* b_low) {
+    float term[4] = {};
+    mma<Dtype::kFloat32>(term, a.high, b_high[0], b_high[1]);
+    mma<Dtype::kFloat32>(small, a.low, b_high[0], b_high[1]);
+    mma<Dtype::kFloat32>(small, a.high, b_low[0], b_low[1]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) large[i] += term[i];
+  }
+
+  // An infinite operand makes the small terms NaN, while the large one alone is right.
+  FUSEDOPS_INLINE float operator[](int i) const { return isfinite(large[i]) ? large[i] + small[i] : large[i]; }
+};
+
+// Each step covers two chunks of depth: 16 elements of 16 bits, or 8 of 32. ldmatrix deals out both alike.
+FUSEDOPS_INLINE void load_queries(u32 (&a)[4], QueryTile q, int block, int chunk) {
+  const int row = threadIdx.x / kWarpSize * kBlocks * kFragmentRows + lane_index() % 16;
+  load_matrices(a, q.address(row, lane_index() / 16, block * kFragmentRows, chunk));
+}
+
+// The B operands for two groups of 8 keys.
+FUSEDOPS_INLINE void load_keys(u32 (&b)[4], KeyValueTile k, int key, int chunk) {
+  load_matrices(b, k.address(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2, key, chunk));
+}
+
+template <Dtype kType>
+struct Products {
+  FUSEDOPS_INLINE static void score(Scores (&scores)[kBlocks], QueryTile q, KeyValueTile k) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) fill(scores[block], 0.f);
+#pragma unroll
+    for (int chunk = 0; chunk < QueryTile::kChunks; chunk += 2) {
+      u32 a[kBlocks][4];
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) load_queries(a[block], q, block, chunk);
+#pragma unroll
+      for (int key = 0; key < Config::kTileK; key += 16) {
+        u32 b[4];
+        load_keys(b, k, key, chunk);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          mma<kType>(scores[block] + key / 2, a[block], b[0], b[1]);
+          mma<kType>(scores[block] + key / 2 + 4, a[block], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  FUSEDOPS_INLINE static void weigh(Output (&output)[kBlocks], const Scores (&weights)[kBlocks], KeyValueTile v) {
+    u32 a[kBlocks][Config::kTileK / 4];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) pack_fragment<kType>(a[block], weights[block]);
+#pragma unroll
+    for (int key = 0; key < Config::kTileK; key += 16) {
+#pragma unroll
+      for (int chunk = 0; chunk < KeyValueTile::kChunks; chunk += 2) {
+        u32 b[4];
+        load_matrices<true>(b, v.address(lane_index() % 16, lane_index() / 16, key, chunk));
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          mma<kType>(output[block] + 4 * chunk, a[block] + key / 4, b[0], b[1]);
+          mma<kType>(output[block] + 4 * chunk + 4, a[block] + key / 4, b[2], b[3]);
+        }
+      }
+    }
+  }
+};
+
+// fp32 always runs with one block of queries a warp.
+template <>
+struct Products<Dtype::kFloat32> {
+  FUSEDOPS_INLINE static Split<4> split(const u32 (&bits)[4]) {
+    Split<4> parts;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) parts.set(i, __uint_as_float(bits[i]));
+    return parts;
+  }
+
+  template <int kOne>
+  FUSEDOPS_INLINE static void score(Scores (&scores)[kOne], QueryTile q, KeyValueTile k) {
+    SplitSum sums[Config::kTileK / 8];
+#pragma unroll
+    for (int chunk = 0; chunk < QueryTile::kChunks; chunk += 2) {
+      u32 bits[4];
+      load_queries(bits, q, 0, chunk);
+      const Split<4> a = split(bits);
+#pragma unroll
+      for (int key = 0; key < Config::kTileK; key += 16) {
+        load_keys(bits, k, key, chunk);
+        const Split<4> b = split(bits);
+        sums[key / 8].add(a, b.high, b.low);
+        sums[key / 8 + 1].add(a, b.high + 2, b.low + 2);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Config::kTileK / 2; ++i) scores[0][i] = sums[i / 4][i % 4];
+  }
+
+  // A lane holds the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4. The order of a sum's
+  // terms is free, so the values are read in the weights' order.
+  template <int kOne>
+  FUSEDOPS_INLINE static void weigh(Output (&output)[kOne], const Scores (&weights)[kOne], KeyValueTile v) {
+    Split<4> a[Config::kTileK / 8];
+#pragma unroll
+    for (int i = 0; i < Config::kTileK / 2; ++i) a[i / 4].set(i % 2 * 2 + half_of(i), weights[0][i]);
+#pragma unroll
+    for (int chunk = 0; chunk < KeyValueTile::kChunks; chunk += 2) {
+      SplitSum sum;
+#pragma unroll
+      for (int key = 0; key < Config::kTileK; key += 8) {
+        Split<2> b;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const u32 address = v.address(2 * lane_in_quad() + i, lane_row() / 4, key, chunk);
+          b.set(i, load_shared(address + lane_row() % 4 * sizeof(float)));
+        }
+        sum.add(a[key / 8], b.high, b.low);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) output[0][2 * chunk + i] += sum[i];
+    }
+  }
+};
+
+}  // namespace fusedops

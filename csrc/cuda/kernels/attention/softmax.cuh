@@ -1,0 +1,118 @@
+// The online softmax over 16 queries, and the store of their results.
+#pragma once
+
+#include "attention/scores.cuh"
+
+namespace fusedops {
+
+using Output = Fragment<Config::kHeadDim>;
+
+class OnlineSoftmax {
+ public:
+  // Turns scores into weights relative to the largest score so far.
+  FUSEDOPS_INLINE void absorb(const AttentionProblem& problem, Scores& scores) {
+    const float to_exponent = Config::kScalesFirst ? kLog2E : problem.scale * kLog2E;
+    float base[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kCount; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      const float largest = fmaxf(largest_[half], lane_max<kQuad>(fmaxf(even, odd)));
+      base[half] = largest == negative_infinity() ? 0.f : largest;
+      shrink_[half] = fast_exp2((largest_[half] - base[half]) * to_exponent);
+      largest_[half] = largest;
+    }
+
+    // One fused multiply-add a score is enough while the rounding of `base * to_exponent` is far below a weight's.
+    constexpr float kLargestFusedBase = 1024.f;
+    if (Config::kScalesFirst ||
+        __any_sync(kAllLanes, fmaxf(fabsf(base[0]), fabsf(base[1])) * to_exponent > kLargestFusedBase)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= base[half_of(i)];
+      base[0] = base[1] = 0.f;
+    }
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float offset = -base[half] * to_exponent;
+      float even = sum_[half] * shrink_[half], odd = 0.f;
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4) {
+        even += scores[i] = fast_exp2(fmaf(scores[i], to_exponent, offset));
+        odd += scores[i + 1] = fast_exp2(fmaf(scores[i + 1], to_exponent, offset));
+      }
+      sum_[half] = even + odd;
+    }
+  }
+
+  // Brings the output so far to the scale of the latest weights.
+  FUSEDOPS_INLINE void rescale(Output& output) const {
+#pragma unroll
+    for (int i = 0; i < Config::kHeadDim / 2; ++i) output[i] *= shrink_[half_of(i)];
+  }
+
+  FUSEDOPS_INLINE void store(const AttentionProblem& problem, const WorkTile& work, int first_query,
+                             Output& output) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = lane_sum<kQuad>(sum_[half]);
+      const float inverse = sum == 0.f ? 0.f : fast_reciprocal(sum);
+#pragma unroll
+      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4) {
+        output[i] *= inverse;
+        output[i + 1] *= inverse;
+      }
+      if (Config::kEmptyRows && sum == 0.f) load_empty_row(problem, work, half, output);
+      store_row(problem, work, first_query + lane_row() + 8 * half, half, output);
+    }
+  }
+
+ private:
+  static constexpr int kCount = Config::kTileK / 2;
+
+  FUSEDOPS_INLINE static void load_empty_row(const AttentionProblem& problem, const WorkTile& work, int half,
+                                             Output& output) {
+    const float* row = static_cast<const float*>(problem.empty_rows.data) +
+                       problem.empty_rows.offset(work.sample, kv_head_of(problem, work.head));
+#pragma unroll
+    for (int i = 0; i < Config::kHeadDim / 2; ++i) {
+      const int column = 2 * lane_in_quad() + column_of(i);
+      if (half_of(i) == half && column < problem.head_dim) output[i] = row[column];
+    }
+  }
+
+  FUSEDOPS_INLINE static void store_row(const AttentionProblem& problem, const WorkTile& work, int query, int half,
+                                        const Output& output) {
+    constexpr Dtype kType = Config::kType;
+    auto* row = static_cast<Element<kType>*>(problem.out.data) +
+                problem.out.offset(work.sample, work.head, work.sequence.first_query + query);
+    const int columns = query < work.sequence.queries ? problem.head_dim : 0;
+    if constexpr (kType == Dtype::kFloat32) {
+#pragma unroll
+      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4) {
+        const int column = 2 * lane_in_quad() + column_of(i);
+        if (column < columns) Vector<kType, 2>::round(output + i).store(row, column);
+      }
+    } else {
+#pragma unroll
+      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4 * kQuad) {
+        u32 words[kQuad];
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j) words[j] = pack<kType>(output[i + 4 * j], output[i + 4 * j + 1]);
+        const uint4 adjacent = transpose_in_quad(words);
+        const int column = column_of(i) + 8 * lane_in_quad();
+        if (column < columns) *reinterpret_cast<uint4*>(row + column) = adjacent;
+      }
+    }
+  }
+
+  float largest_[2] = {negative_infinity(), negative_infinity()};
+  float sum_[2] = {};  // this lane's share of its rows' sums
+  float shrink_[2];
+};
+
+}  // namespace fusedops

@@ -1,0 +1,49 @@
+// What the host passes to the tiled kernels, beyond the problem itself.
+#pragma once
+
+#include "common/attention.h"
+#include "common/linear.h"
+
+namespace fusedops {
+
+constexpr int kWarpSize = 32;
+constexpr int kWarpgroupSize = 128;
+constexpr int kHopperSharedBytes = 227 * 1024;
+
+// TMA moves boxes of 64 16-bit columns, the width of the 128-byte swizzle that wgmma reads.
+constexpr int kBoxColumns = 64;
+constexpr int kBoxRowBytes = 128;
+
+// The driver's CUtensorMap.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// A stream is one head of one sample, and a slot is one tile of its queries. Work is numbered in groups of streams
+// whose keys and values fit L2 together. Within a group the last slots go first, since causal work is longest there.
+struct AttentionSchedule {
+  int streams, slots, group_streams;
+  int* counter;  // starts at zero and deals out uneven work; null for a fixed rotation
+};
+
+struct AttentionParams {
+  AttentionProblem problem;
+  AttentionSchedule schedule;
+};
+
+struct HopperAttentionParams {
+  TensorMap q, k, v;  // axes, fastest first: dim, tokens, heads, batch
+  AttentionParams common;
+};
+
+struct HopperLinearParams {
+  static constexpr int kWeightBoxRows = 64;
+  static constexpr int kOutputBoxRows = 16;
+
+  TensorMap x, weight, up_weight, y;
+  const void* bias;
+  Rows residual;
+  int rows, columns, depth;
+};
+
+}  // namespace fusedops

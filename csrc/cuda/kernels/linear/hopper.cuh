@@ -1,0 +1,265 @@
+// y = activation(x W + bias) * (x U) + residual for Hopper, as a persistent kernel with one producer thread and two
+// consumer warpgroups.
+//
+// In ping-pong each consumer takes whole tiles in turn, which hides one's epilogue under the other's products.
+// Otherwise both share a larger tile, which moves fewer bytes a product. The blocks of a cluster work on adjacent rows
+// and each loads its share of the weights for all.
+#pragma once
+
+#include "linear/activation.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "tiles/fragment.cuh"
+#include "tiles/pipeline.cuh"
+
+namespace fusedops {
+
+using Params = HopperLinearParams;
+
+constexpr int kConsumers = 2;
+constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+constexpr int kCluster = Config::kCluster;
+constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // consumers on one tile
+constexpr int kRowBlocks = Config::kTileM / kSharers / kWgmmaRows;
+constexpr int kTileDepth = kBoxColumns;
+
+// A gated tile holds the gate's columns and then the same columns of `up`, so each thread ends up with matching pairs.
+constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Config::kTileN;
+constexpr int kWeightBoxes = Config::kTileN / Params::kWeightBoxRows;
+constexpr int kWeightBoxBytes = Params::kWeightBoxRows * kBoxRowBytes;
+
+struct Stage {
+  unsigned char x[Config::kTileM * kBoxRowBytes];
+  unsigned char weights[kWeightBoxes * kWeightBoxBytes];
+};
+
+constexpr int kOutputBuffers = 2;
+using OutputBuffers = unsigned char[kConsumerWarps][kOutputBuffers][Params::kOutputBoxRows * kBoxRowBytes];
+constexpr int kBarrierBytes = 1024;
+constexpr int kStages = (kHopperSharedBytes - sizeof(OutputBuffers) - kBarrierBytes) / sizeof(Stage);
+
+struct Shared {
+  Stage stages[kStages];
+  OutputBuffers output;
+  Pipeline<kStages> pipeline;
+};
+static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+// Tiles are visited in bands of rows, down each column of a band first, so that the tiles in flight share L2.
+class TileOrder {
+ public:
+  struct Origin {
+    int row, column;
+  };
+
+  FUSEDOPS_INLINE explicit TileOrder(const Params& params)
+      : down_(ceil_div(params.rows, kClusterRows)), across_(ceil_div(params.columns, kOutputColumns)) {}
+
+  FUSEDOPS_INLINE u32 count() const { return down_ * across_; }
+  FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kCluster; }
+  FUSEDOPS_INLINE static u32 step() { return gridDim.x / kCluster; }
+  FUSEDOPS_INLINE static int rank() { return blockIdx.x % kCluster; }
+
+  FUSEDOPS_INLINE Origin origin(u32 index) const {
+    const u32 band_start = index / (kBand * across_) * kBand, within = index % (kBand * across_);
+    const u32 height = min(kBand, down_ - band_start);
+    return {int(band_start + within % height) * kClusterRows + rank() * Config::kTileM,
+            int(within / height) * kOutputColumns};
+  }
+
+ private:
+  static constexpr int kClusterRows = kCluster * Config::kTileM;
+  static constexpr int kBandRows = 2048;
+  static constexpr u32 kBand = kBandRows / kClusterRows;
+  u32 down_, across_;
+};
+
+FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
+  const TileOrder order(params);
+  Cursor<kStages> at;
+  for (u32 index = order.first(); index < order.count(); index += order.step()) {
+    const auto [row, first_column] = order.origin(index);
+    for (int depth = 0; depth < params.depth; depth += kTileDepth, at.advance()) {
+      shared.pipeline.wait_until_empty(at);
+      Stage& stage = shared.stages[at.stage()];
+      Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
+      tma_load(shared_address(stage.x), params.x, done, depth, row);
+#pragma unroll
+      for (int own = 0; own < kWeightBoxes / kCluster; ++own) {
+        const int box = order.rank() * (kWeightBoxes / kCluster) + own, offset = box * Params::kWeightBoxRows;
+        const TensorMap& map = offset < kOutputColumns ? params.weight : params.up_weight;
+        const int column = first_column + offset % kOutputColumns;
+        const int fast = Config::kTransposed ? column : depth, slow = Config::kTransposed ? depth : column;
+        const u32 destination = shared_address(stage.weights) + box * kWeightBoxBytes;
+        if constexpr (kCluster == 1) {
+          tma_load(destination, map, done, fast, slow);
+        } else {
+          tma_multicast<kCluster>(destination, map, done, fast, slow);
+        }
+      }
+    }
+  }
+}
+
+class Consumer {
+ public:
+  FUSEDOPS_INLINE Consumer(const Params& params, Shared& shared, int index)
+      : params_(params), shared_(shared), index_(index), warp_(uniform(threadIdx.x % kWarpgroupSize / kWarpSize)) {}
+
+  FUSEDOPS_INLINE void run() {
+    const TileOrder order(params_);
+    const int steps = ceil_div(params_.depth, kTileDepth);
+    const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
+    Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
+    at_.skip(lead * steps);
+
+    for (u32 index = order.first() + lead * order.step(); index < order.count(); index += tiles_a_round * order.step()) {
+      const auto [row, column] = order.origin(index);
+      Bias bias;
+      if constexpr (Config::kBias) load_bias(bias, column);
+
+      // Zeroed here, since NVRTC 12 serialises products whose accumulators start undefined.
+      Sums sums[kRowBlocks] = {};
+#pragma unroll
+      for (int block = 0; block < kRowBlocks; ++block) pin(sums[block]);
+      if constexpr (Config::kPingPong) turns.take();
+      const Cursor<kStages> last = multiply(sums, steps);
+      if constexpr (Config::kPingPong) {
+        turns.pass();
+        at_.skip(steps);
+      }
+      wgmma_wait<0>();
+      shared_.pipeline.release<kCluster>(last);
+
+#pragma unroll
+      for (int block = 0; block < kRowBlocks; ++block) {
+        pin(sums[block]);
+        finish(sums[block], bias, row + tile_row(block) + warp_ * kFragmentRows, column);
+      }
+    }
+    if (lane_index() == 0) tma_wait_for_store_reads<0>();
+  }
+
+ private:
+  using Sums = Fragment<Config::kTileN>;
+  using Bias = u32[kOutputColumns / 8];
+
+  FUSEDOPS_INLINE int tile_row(int block) const { return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows; }
+
+  // Two adjacent elements of this lane, or zeros past the last column.
+  FUSEDOPS_INLINE u32 load_pair(const void* row, int column) const {
+    column += 2 * lane_in_quad();
+    return column < params_.columns ? static_cast<const u32*>(row)[column / 2] : 0;
+  }
+
+  FUSEDOPS_INLINE void load_bias(Bias& bias, int column) const {
+#pragma unroll
+    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(params_.bias, column + 8 * i);
+  }
+
+  // Leaves the last step's products in flight, and returns the stage that they read.
+  FUSEDOPS_INLINE Cursor<kStages> multiply(Sums (&sums)[kRowBlocks], int steps) {
+    Cursor<kStages> previous;
+    for (int step = 0; step < steps; ++step) {
+      shared_.pipeline.wait_until_full(at_);
+      const Stage& stage = shared_.stages[at_.stage()];
+      const Descriptor x(shared_address(stage.x) + tile_row(0) * kBoxRowBytes);
+      const Descriptor weights(shared_address(stage.weights), kWeightBoxBytes);
+      wgmma_begin();
+#pragma unroll
+      for (int depth = 0; depth < kTileDepth; depth += kWgmmaDepth) {
+        const int along_row = depth * size_of(Config::kType);
+        const u64 b = weights.at(Config::kTransposed ? depth * kBoxRowBytes : along_row);
+#pragma unroll
+        for (int block = 0; block < kRowBlocks; ++block) {
+          wgmma<Config::kType, Config::kTransposed>(sums[block], x.at(block * kWgmmaRows * kBoxRowBytes + along_row), b,
+                                                    true);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) shared_.pipeline.release<kCluster>(previous);
+      previous = at_;
+      at_.advance();
+    }
+    return previous;
+  }
+
+  // The epilogue for values i and i + 1 of the fragment, rounded and packed.
+  FUSEDOPS_INLINE u32 result_pair(const Sums& sums, const Bias& bias, int i, int row, int column) const {
+    float2 y = {sums[i], sums[i + 1]};
+    if constexpr (Config::kBias) {
+      const float2 added = unpack<Config::kType>(bias[i / 4]);
+      y = {y.x + added.x, y.y + added.y};
+    }
+    y = {activate<Config::kActivation, Config::kType>(y.x), activate<Config::kActivation, Config::kType>(y.y)};
+    if constexpr (Config::kGated) y = {y.x * sums[i + kOutputColumns / 2], y.y * sums[i + kOutputColumns / 2 + 1]};
+    if constexpr (Config::kResidual) {
+      const Index own_row = min(row + lane_row() + 8 * half_of(i), params_.rows - 1);
+      const auto* start = static_cast<const Element<Config::kType>*>(params_.residual.data);
+      const float2 added =
+          unpack<Config::kType>(load_pair(start + own_row * params_.residual.stride, column + column_of(i)));
+      y = {y.x + added.x, y.y + added.y};
+    }
+    return pack<Config::kType>(y.x, y.y);
+  }
+
+  // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
+  FUSEDOPS_INLINE void finish(const Sums& sums, const Bias& bias, int row, int column) {
+#pragma unroll
+    for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
+      u32 results[kBoxColumns / 16][4];
+#pragma unroll
+      for (int i = 0; i < kBoxColumns / 4; ++i) results[i / 4][i % 4] = result_pair(sums, bias, box / 2 + 2 * i, row, column);
+
+      const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
+      buffer_ ^= 1;
+      if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
+      __syncwarp();
+      const int own_row = lane_index() % kFragmentRows;
+#pragma unroll
+      for (int i = 0; i < kBoxColumns / 16; ++i) {
+        const int swizzled_chunk = (2 * i + lane_index() / kFragmentRows) ^ own_row % 8;
+        store_matrices(buffer + own_row * kBoxRowBytes + swizzled_chunk * sizeof(uint4), results[i]);
+      }
+      fence_async_reads();
+      __syncwarp();
+      if (lane_index() == 0) tma_store(params_.y, buffer, column + box, row);
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  const int index_, warp_;
+  Cursor<kStages> at_;
+  int buffer_ = 0;
+};
+
+extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
+    fusedops_linear_hopper(const __grid_constant__ Params params) {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  if (threadIdx.x == 0) {
+    shared.pipeline.init(kCluster * kSharers * kWarpgroupSize / kWarpSize);
+    fence_barrier_init();
+  }
+  if constexpr (kCluster > 1) {
+    cluster_sync();
+  } else {
+    __syncthreads();
+  }
+
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
+  if (warpgroup == 0) {
+    shrink_registers<40>();
+    if (threadIdx.x == 0) produce(params, shared);
+    __syncwarp();
+  } else {
+    grow_registers<232>();
+    Consumer(params, shared, warpgroup - 1).run();
+  }
+
+  // A block must outlive its neighbours' last arrivals on its barriers.
+  if constexpr (kCluster > 1) cluster_sync();
+}
+
+}  // namespace fusedops

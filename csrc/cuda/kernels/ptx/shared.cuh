@@ -1,0 +1,64 @@
+// Moving data into, out of and through shared memory, on every card.
+#pragma once
+
+#include "ptx/convert.cuh"
+
+namespace fusedops {
+
+extern __shared__ __align__(1024) unsigned char dynamic_shared[];
+
+FUSEDOPS_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+FUSEDOPS_INLINE void store_shared(u32 address, uint4 value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
+}
+
+FUSEDOPS_INLINE float load_shared(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+// Copies 16 bytes from global memory, or writes zeros without reading it. Turing has no asynchronous copy.
+FUSEDOPS_INLINE void copy_or_zero(u32 address, const void* source, bool valid) {
+  if constexpr (kArch >= 80) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    store_shared(address, valid ? __ldg(static_cast<const uint4*>(source)) : uint4{});
+  }
+}
+
+// Returns once the copies of every thread in the block have landed.
+FUSEDOPS_INLINE void wait_for_copies() {
+  if constexpr (kArch >= 80) asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// Four matrices of 8 rows by 16 bytes. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+template <bool kTransposed = false>
+FUSEDOPS_INLINE void load_matrices(u32 (&m)[4], u32 address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+// The inverse of load_matrices, from Hopper on.
+FUSEDOPS_INLINE void store_matrices(u32 address, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]), "r"(m[1]),
+               "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+}  // namespace fusedops

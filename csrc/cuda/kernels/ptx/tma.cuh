@@ -1,0 +1,51 @@
+// Hopper's tensor memory accelerator. Coordinates run from the fastest axis. Loads give zeros outside the tensor, and
+// stores drop what lies outside.
+#pragma once
+
+#include "launch_params.h"
+#include "ptx/barrier.cuh"
+
+namespace fusedops {
+
+FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& done, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+          destination),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y)
+      : "memory");
+}
+
+FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Delivers the box, and its byte count, to the same addresses in each of the cluster's kBlocks blocks.
+template <int kBlocks>
+FUSEDOPS_INLINE void tma_multicast(u32 destination, const TensorMap& map, Barrier& done, int x, int y) {
+  constexpr unsigned short kReceivers = (1 << kBlocks) - 1;
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(destination),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "h"(kReceivers)
+      : "memory");
+}
+
+FUSEDOPS_INLINE void tma_store(const TensorMap& map, u32 source, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(source), "r"(x), "r"(y)
+      : "memory");
+}
+
+// Returns once all but this thread's latest kPending stores have finished reading shared memory.
+template <int kPending>
+FUSEDOPS_INLINE void tma_wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace fusedops

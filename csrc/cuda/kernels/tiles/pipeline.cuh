@@ -1,0 +1,73 @@
+// Synchronisation between the roles of a warp-specialised kernel.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "ptx/math.cuh"
+
+namespace fusedops {
+
+// A position in a ring of stages. The producer and each consumer keep their own.
+template <int kStages>
+struct Cursor {
+  u32 count = 0;  // modulo two laps
+
+  FUSEDOPS_INLINE u32 stage() const { return count % kStages; }
+  FUSEDOPS_INLINE u32 lap() const { return count / kStages; }
+  FUSEDOPS_INLINE void advance() { count = count + 1 == 2 * kStages ? 0 : count + 1; }
+  FUSEDOPS_INLINE void skip(u32 steps) { count = (count + steps) % (2 * kStages); }
+};
+
+// One thread fills the stages in order, and whole warps read them.
+template <int kStages>
+class Pipeline {
+ public:
+  FUSEDOPS_INLINE void init(int reading_warps) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(reading_warps);
+    }
+  }
+
+  FUSEDOPS_INLINE void wait_until_empty(Cursor<kStages> at) { empty_[at.stage()].wait(at.lap() ^ 1); }
+
+  // Publishes what the producer has written, and returns the barrier on which `bytes` of copies must complete.
+  FUSEDOPS_INLINE Barrier& expect(Cursor<kStages> at, int bytes) {
+    full_[at.stage()].arrive_expecting(bytes);
+    return full_[at.stage()];
+  }
+
+  FUSEDOPS_INLINE void wait_until_full(Cursor<kStages> at) { full_[at.stage()].wait(at.lap()); }
+
+  // In a cluster every block's producer writes into this stage, so each of them is told.
+  template <int kBlocks = 1>
+  FUSEDOPS_INLINE void release(Cursor<kStages> at) {
+    if constexpr (kBlocks == 1) {
+      if (lane_index() == 0) empty_[at.stage()].arrive();
+    } else {
+      if (lane_index() < kBlocks) empty_[at.stage()].arrive_in_block(lane_index());
+    }
+  }
+
+ private:
+  Barrier full_[kStages], empty_[kStages];
+};
+
+// Consumer warpgroups take turns at the tensor cores, so that one's arithmetic runs under another's products.
+template <int kConsumers>
+class Turns {
+ public:
+  static constexpr int kFirstFreeBarrier = 1 + kConsumers;
+
+  FUSEDOPS_INLINE explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == kConsumers - 1) pass();
+  }
+
+  FUSEDOPS_INLINE void take() { named_sync(1 + consumer_, 2 * kWarpgroupSize); }
+  FUSEDOPS_INLINE void pass() { named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize); }
+
+ private:
+  int consumer_;
+};
+
+}  // namespace fusedops

@@ -1,0 +1,114 @@
+// The catalog is made by asking the real choosers about made-up problems, so it cannot drift from what is launched.
+#include "cuda/launch/launch.h"
+
+namespace fusedops::cuda {
+namespace {
+
+using Catalog = std::vector<CatalogEntry>;
+
+constexpr Dtype kFloat = Dtype::kFloat32, kHalf = Dtype::kFloat16, kNone = Dtype::kNone;
+
+Strided dense(Dtype dtype) { return {nullptr, {0, 0, 0, 1}, dtype}; }
+Rows rows(Dtype dtype) { return {nullptr, 0, dtype}; }
+
+void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
+  static unsigned present[1];
+  const auto add = [&](Dtype dtype, int head_dim, bool hot, auto change) {
+    if (attention_obstacle(dtype, card) != nullptr) return;
+    AttentionProblem problem = {};
+    problem.q = problem.k = problem.v = dense(dtype);
+    problem.batch = problem.heads = problem.kv_heads = 16;
+    problem.queries = problem.keys = 4096;
+    problem.head_dim = head_dim;
+    problem.band_low = -kMaxTokens;
+    problem.band_high = kMaxTokens;
+    problem.scale = 1.f;
+    change(problem);
+    catalog.push_back({attention_variant(problem, card), hot});
+  };
+  const auto plain = [](AttentionProblem&) {};
+  const auto planned = [](AttentionProblem& problem) { problem.plan.bits = present; };
+  const auto packed = [](AttentionProblem& problem) { problem.query_offsets = reinterpret_cast<int*>(present); };
+  const auto brief = [&](AttentionProblem& problem) {
+    planned(problem);
+    problem.queries = problem.keys = 128;
+  };
+  const auto biased = [&](AttentionProblem& problem) { problem.biases[0] = dense(problem.q.dtype); };
+  const auto everything = [&](AttentionProblem& problem) {
+    planned(problem);
+    problem.keys = 4095;
+    problem.softcap = 30.f;
+    problem.biases[0] = dense(problem.q.dtype);
+    problem.biases[1] = problem.empty_rows = dense(kFloat);
+  };
+
+  for (const int head_dim : {64, 128}) {
+    add(kHalf, head_dim, true, plain);
+    add(narrow, head_dim, true, planned);
+    add(narrow, head_dim, true, packed);
+  }
+  add(narrow, 32, true, brief);
+  add(narrow, 64, true, biased);
+  add(narrow, 96, false, everything);
+  add(narrow, 160, false, plain);
+  add(narrow, 256, false, planned);
+  add(kFloat, 64, true, planned);
+  add(kFloat, 256, false, packed);
+
+  for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});
+}
+
+void add_norms(Catalog& catalog, Dtype narrow) {
+  const auto add = [&](Dtype x, Dtype residual, Dtype gain, int width, bool centered, bool hot) {
+    const Rows bias = rows(centered ? gain : kNone), total = rows(residual == kNone ? x : residual);
+    catalog.push_back({norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered}), hot});
+  };
+  add(narrow, narrow, narrow, 768, true, true);
+  add(narrow, kNone, narrow, 8192, true, true);
+  add(kHalf, kNone, kFloat, 128, false, true);
+  add(narrow, narrow, narrow, 16384, false, true);
+  add(kFloat, kFloat, kFloat, 384, true, true);
+  add(Dtype::kBFloat16, kFloat, kFloat, 100001, true, false);
+}
+
+void add_rotary(Catalog& catalog, Dtype narrow) {
+  const auto add = [&](Dtype dtype, Dtype table, int pairs, bool interleaved, bool per_channel) {
+    const RotaryOperand operand = {dense(dtype), dense(dtype), dense(table), dense(table), {1, 1, 1}};
+    catalog.push_back({rotary_variant({{operand, operand}, 128, pairs, interleaved, per_channel}), true});
+  };
+  add(narrow, narrow, 64, false, true);
+  add(kHalf, kFloat, 32, true, false);
+  add(kFloat, kFloat, 7, false, false);
+}
+
+void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
+  const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed, bool residual) {
+    const Rows matrix = rows(dtype), up = rows(gated ? dtype : kNone);
+    const EpilogueProblem after = {matrix, rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation};
+    const LinearProblem problem = {matrix, matrix, up, transposed, depth, after};
+    catalog.push_back({takes_linear(problem, card) ? linear_variant(problem, card) : epilogue_variant(after), true});
+  };
+  add(narrow, 16384, 768, Activation::kGelu, false, false, false);
+  add(narrow, 8192, 2048, Activation::kSilu, true, false, false);
+  add(narrow, 8192, 4096, Activation::kGelu, false, false, false);
+  add(kHalf, 16384, 768, Activation::kGeluTanh, false, true, false);
+  add(narrow, 8192, 4096, Activation::kSilu, true, false, false);
+  add(narrow, 8192, 4096, Activation::kGelu, false, false, true);
+  add(kHalf, 16, 768, Activation::kRelu, false, false, true);
+  add(kFloat, 128, 768, Activation::kGelu, false, false, true);
+  add(kFloat, 128, 768, Activation::kSilu, true, false, false);
+}
+
+}  // namespace
+
+std::vector<CatalogEntry> catalog(const Card& card) {
+  const Dtype narrow = card.arch >= 80 ? Dtype::kBFloat16 : kHalf;
+  Catalog entries;
+  add_attention(entries, card, narrow);
+  add_norms(entries, narrow);
+  add_rotary(entries, narrow);
+  add_linears(entries, card, narrow);
+  return entries;
+}
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,44 @@
+// The few calls that we make to the CUDA driver, declared here so that building needs no CUDA headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/library.h"
+
+namespace fusedops::cuda {
+
+using Context = struct OpaqueContext*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+struct Driver {
+  static const Driver& get();
+
+  // Throws with the driver's own words unless `status` is success.
+  void check(int status, const char* doing) const;
+
+  void* library;
+  int (*error_string)(int, const char**) = Symbol(library, "cuGetErrorString");
+  int (*init)(unsigned) = Symbol(library, "cuInit");
+  int (*get_device)(int*, int) = Symbol(library, "cuDeviceGet");
+  int (*get_attribute)(int*, int, int) = Symbol(library, "cuDeviceGetAttribute");
+  int (*retain_primary_context)(Context*, int) = Symbol(library, "cuDevicePrimaryCtxRetain");
+  int (*push_context)(Context) = Symbol(library, "cuCtxPushCurrent_v2");
+  int (*pop_context)(Context*) = Symbol(library, "cuCtxPopCurrent_v2");
+  int (*load_module)(Module*, const void*) = Symbol(library, "cuModuleLoadData");
+  int (*get_function)(Function*, Module, const char*) = Symbol(library, "cuModuleGetFunction");
+  int (*set_attribute)(Function, int, int) = Symbol(library, "cuFuncSetAttribute");
+  int (*set_words)(void*, unsigned, size_t, void*) = Symbol(library, "cuMemsetD32Async");
+  int (*launch)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
+                void**) = Symbol(library, "cuLaunchKernel");
+  int (*encode_tensor_map)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+                           const uint32_t*, int, int, int, int) = Symbol(library, "cuTensorMapEncodeTiled");
+};
+
+// Values of the driver's enumerations, from cuda.h.
+constexpr int kAttributeProcessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
+constexpr int kFunctionMaxDynamicShared = 8;
+constexpr int kMapUint16 = 1, kMapNoInterleave = 0, kMapSwizzle128 = 3, kMapPromote128 = 2, kMapFillZero = 0;
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,41 @@
+// Launching kernels on one stream of one device.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/kernels/launch_params.h"
+#include "cuda/runtime/card.h"
+#include "cuda/runtime/variant.h"
+
+namespace fusedops::cuda {
+
+// One axis of a tensor that TMA reads or writes, after the dense one.
+struct MapAxis {
+  Index size, stride;
+};
+
+// Makes the device's context current while it lives, so it works from any thread and for any device.
+class Stream {
+ public:
+  Stream(int device, void* handle);
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  const Card& card() const { return card_; }
+
+  // Compiles and loads the variant on first use. `params` is the kernel's one argument.
+  void launch(const Variant& variant, Index blocks, const void* params) const;
+
+  void set_to_zero(int* word) const;
+
+  // For 16-bit elements, moved in swizzled boxes of kBoxColumns by `box_rows`.
+  TensorMap tensor_map(void* data, Index columns, std::initializer_list<MapAxis> axes, int box_rows) const;
+
+ private:
+  const Card& card_;
+  struct Device& device_;
+  void* handle_;
+};
+
+}  // namespace fusedops::cuda

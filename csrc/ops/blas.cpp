@@ -1,0 +1,38 @@
+#include "ops/blas.h"
+
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+
+namespace fusedops::ops {
+namespace {
+
+// The `out` forms, which autocast leaves alone.
+struct Products {
+  decltype(&aoti_torch_cpu_mm_out) plain, batched;
+  decltype(&aoti_torch_cpu_addmm_out) adding, batched_adding;
+};
+
+const Products& products_for(const Call& call) {
+  static const Products cpu = {aoti_torch_cpu_mm_out, aoti_torch_cpu_bmm_out, aoti_torch_cpu_addmm_out,
+                               aoti_torch_cpu_baddbmm_out};
+  if (!call.on_gpu()) return cpu;
+  static const Products gpu = {torch_cuda_symbol("aoti_torch_cuda_mm_out"), torch_cuda_symbol("aoti_torch_cuda_bmm_out"),
+                               torch_cuda_symbol("aoti_torch_cuda_addmm_out"),
+                               torch_cuda_symbol("aoti_torch_cuda_baddbmm_out")};
+  return gpu;
+}
+
+}  // namespace
+
+void library_product(const Call& call, const Operand& out, const Operand& a, const Operand& b, const Operand& c,
+                     double alpha, double beta) {
+  const Products& products = products_for(call);
+  const bool batched = out.rank() == 3;
+  if (!c && alpha == 1.0) {
+    TORCH_ERROR_CODE_CHECK((batched ? products.batched : products.plain)(out.handle(), a.handle(), b.handle()));
+  } else {
+    TORCH_ERROR_CODE_CHECK((batched ? products.batched_adding : products.adding)(
+        out.handle(), (c ? c : out).handle(), a.handle(), b.handle(), c ? beta : 0.0, alpha));
+  }
+}
+
+}  // namespace fusedops::ops

@@ -1,0 +1,70 @@
+// One call of an op: its checks, its outputs, and the device that it runs on.
+#pragma once
+
+#include <functional>
+#include <sstream>
+#include <stdexcept>
+
+#include "common/library.h"
+#include "cuda/runtime/stream.h"
+#include "ops/operand.h"
+
+namespace fusedops::ops {
+
+class Call {
+ public:
+  // `first` sets the device, and must have a type that the kernels compute in.
+  Call(const char* op, const Operand& first, bool floating = true);
+
+  // Raises a ValueError, "op: parts...", unless the condition holds.
+  template <class... Parts>
+  void require(bool condition, const Parts&... parts) const {
+    if (condition) return;
+    std::ostringstream message;
+    ((message << op_ << ": ") << ... << parts);
+    throw std::invalid_argument(message.str());
+  }
+
+  // These pass an absent operand.
+  void require_on_device(const Operand& operand) const;
+  void require_floating(const Operand& operand) const;
+  void require_like_first(const Operand& operand) const;  // the same device and type
+  void require_shape(const Operand& operand, const Shape& shape) const;
+
+  // A size that the kernels hold in an int.
+  int bounded(Index size, const char* what, Index limit = 1 << 30) const {
+    require(size <= limit, what, " is ", size, ", past the limit of ", limit);
+    return int(size);
+  }
+
+  Operand empty(const Shape& sizes, const Shape& strides, ScalarType type) const;
+  Operand empty(const Shape& sizes, ScalarType type) const { return empty(sizes, sizes.dense_strides(), type); }
+  void copy(const Operand& destination, const Operand& source) const;
+  Operand dense_copy(const Operand& source) const;
+
+  // All leading axes as rows. Replaces `operand` by a copy if its strides do not allow that.
+  Rows rows(Operand& operand) const;
+
+  bool on_gpu() const { return on_gpu_; }
+  const cuda::Card& card() const { return cuda::Card::of_device(device_); }
+  cuda::Stream stream() const;
+
+  // Runs a CPU kernel over `items` on torch's threads, in equal ranges. `item_cost` is in elements touched.
+  template <class Problem>
+  static void in_parallel(void (*kernel)(const Problem&, Index, Index), const Problem& problem, Index items,
+                          Index item_cost) {
+    in_parallel(items, item_cost, [&](Index begin, Index end) { kernel(problem, begin, end); });
+  }
+  static void in_parallel(Index items, Index item_cost, const std::function<void(Index, Index)>& work);
+
+ private:
+  const char* op_;
+  const Operand& first_;
+  bool on_gpu_;
+  int device_;
+};
+
+// A function of torch's CUDA library, which a CPU build of torch lacks and so cannot be linked against.
+Symbol torch_cuda_symbol(const char* name);
+
+}  // namespace fusedops::ops

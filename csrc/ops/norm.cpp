@@ -1,0 +1,123 @@
+// The norm ops.
+#include <cmath>
+
+#include "cpu/kernels.h"
+#include "cuda/launch/launch.h"
+#include "ops/call.h"
+
+namespace fusedops::ops {
+namespace {
+
+using Pair = std::tuple<Tensor, Tensor>;
+
+struct NormOptions {
+  double eps;
+  bool centered;
+  bool keep_total = false;
+  std::optional<ScalarType> type = std::nullopt;  // of y; by default the total's
+  double dropout_p = 0.0;
+};
+
+struct Normed {
+  Operand y, total;
+
+  Pair both() const { return {*y.tensor, *total.tensor}; }
+};
+
+Normed run(const char* op, const Tensor& input, const OptionalTensor& added, const OptionalTensor& gain,
+           const OptionalTensor& shift, const NormOptions& options) {
+  Operand x("x", input), residual("residual", added), weight("weight", gain), bias("bias", shift);
+  const Call call(op, x);
+  call.require(x.rank() >= 1, "x is a scalar, but needs an axis to normalise");
+  for (const Operand* operand : {&residual, &weight, &bias}) call.require_floating(*operand);
+  call.require_shape(residual, x.sizes);
+  call.require_shape(weight, {x.size(-1)});
+  call.require_shape(bias, {x.size(-1)});
+  call.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps, ", but must be finite and not negative");
+  call.require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but only 0 is supported");
+  const int width = call.bounded(x.size(-1), "x's last axis");
+
+  const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
+  Normed result = {call.empty(x.sizes, options.type.value_or(total_type)), {}};
+  call.require_floating(result.y);
+  if (options.keep_total) result.total = call.empty(x.sizes, total_type);
+  if (x.sizes.elements() == 0) return result;
+
+  const NormProblem problem = {call.rows(x),
+                               call.rows(residual),
+                               call.rows(weight),
+                               call.rows(bias),
+                               call.rows(result.y),
+                               {result.total.data, width, dtype_of(total_type)},
+                               x.sizes.elements() / width,
+                               width,
+                               float(options.eps),
+                               options.centered};
+  if (call.on_gpu()) {
+    cuda::norm(problem, call.stream());
+  } else {
+    call.in_parallel(cpu::kernels().norm, problem, problem.rows, width);
+  }
+  return result;
+}
+
+Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
+  return *run("layer_norm", x, {}, weight, bias, {eps, true}).y.tensor;
+}
+
+Tensor rms_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
+  return *run("rms_norm", x, {}, weight, bias, {eps, false}).y.tensor;
+}
+
+Pair add_layer_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, double dropout_p) {
+  return run("add_layer_norm", x, residual, weight, bias, {eps, true, true, {}, dropout_p}).both();
+}
+
+Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, double dropout_p) {
+  return run("add_rms_norm", x, residual, weight, bias, {eps, false, true, {}, dropout_p}).both();
+}
+
+Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
+                    bool centered, ScalarType type) {
+  return *run("_norm", x, residual, weight, bias, {eps, centered, false, type}).y.tensor;
+}
+
+Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
+                      ScalarType type) {
+  return run("_add_norm", x, residual, weight, bias, {eps, centered, true, type}).both();
+}
+
+void implement(Library& library) {
+  library.impl("layer_norm", TORCH_BOX(&layer_norm));
+  library.impl("rms_norm", TORCH_BOX(&rms_norm));
+  library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
+  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
+  library.impl("_norm", TORCH_BOX(&general_norm));
+  library.impl("_add_norm", TORCH_BOX(&general_add_norm));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
+  library.def("layer_norm(Tensor x, Tensor? weight, Tensor? bias=None, float eps=1e-5) -> Tensor");
+  library.def("rms_norm(Tensor x, Tensor? weight, Tensor? bias=None, float eps=1e-6) -> Tensor");
+  library.def(
+      "add_layer_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias=None, float eps=1e-5, "
+      "float dropout_p=0.0) -> (Tensor, Tensor)");
+  library.def(
+      "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias=None, float eps=1e-6, "
+      "float dropout_p=0.0) -> (Tensor, Tensor)");
+
+  // For the rewrite: either kind of norm, y in any type, and the total written only by _add_norm.
+  library.def(
+      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
+      "-> Tensor");
+  library.def(
+      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
+      "-> (Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }
+
+}  // namespace fusedops::ops

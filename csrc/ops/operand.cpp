@@ -1,0 +1,91 @@
+#include "ops/operand.h"
+
+namespace fusedops::ops {
+
+Index Shape::elements() const {
+  Index count = 1;
+  for (const int64_t size : *this) count *= size;
+  return count;
+}
+
+Shape Shape::followed_by(std::initializer_list<int64_t> more) const {
+  Shape longer = *this;
+  longer.insert(longer.end(), more);
+  return longer;
+}
+
+Shape Shape::dense_strides() const {
+  Shape strides(size(), 1);
+  for (int axis = int(size()) - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * greater<int64_t>(at(axis), 1);
+  return strides;
+}
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << "[";
+  for (size_t axis = 0; axis < shape.size(); ++axis) out << (axis ? ", " : "") << shape[axis];
+  return out << "]";
+}
+
+Dtype dtype_of(ScalarType type) {
+  if (type == ScalarType::Float) return Dtype::kFloat32;
+  if (type == ScalarType::Half) return Dtype::kFloat16;
+  return type == ScalarType::BFloat16 ? Dtype::kBFloat16 : Dtype::kNone;
+}
+
+const char* type_name(ScalarType type) {
+  const std::pair<ScalarType, const char*> names[] = {
+      {ScalarType::Float, "float32"}, {ScalarType::Half, "float16"}, {ScalarType::BFloat16, "bfloat16"},
+      {ScalarType::Double, "float64"}, {ScalarType::Int, "int32"},   {ScalarType::Long, "int64"},
+      {ScalarType::Byte, "uint8"},    {ScalarType::Char, "int8"},    {ScalarType::Bool, "bool"}};
+  for (const auto& [known, name] : names) {
+    if (known == type) return name;
+  }
+  return torch::headeronly::toString(type);
+}
+
+Operand::Operand(const char* name, const Tensor& value)
+    : name(name), tensor(value), type(value.scalar_type()), dtype(dtype_of(type)), data(value.data_ptr()) {
+  const auto own_sizes = value.sizes(), own_strides = value.strides();
+  sizes.assign(own_sizes.begin(), own_sizes.end());
+  strides.assign(own_strides.begin(), own_strides.end());
+}
+
+bool Operand::broadcasts_to(const Shape& shape) const {
+  if (sizes.size() > shape.size()) return false;
+  for (int back = 1; back <= rank(); ++back) {
+    if (size(-back) != 1 && size(-back) != shape[shape.size() - back]) return false;
+  }
+  return true;
+}
+
+Operand Operand::broadcast(const Shape& shape) const {
+  Shape spread(shape.size(), 0);
+  for (int back = 1; back <= rank(); ++back) spread[shape.size() - back] = size(-back) == 1 ? 0 : stride(-back);
+  return view(shape, spread);
+}
+
+Operand Operand::view(const Shape& new_sizes, const Shape& new_strides) const {
+  AtenTensorHandle result = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(handle(), new_sizes.size(), new_sizes.data(), new_strides.data(), 0, &result));
+  return {name, Tensor(result)};
+}
+
+std::optional<Index> Operand::merged_stride(int axes) const {
+  Index step = Shape(sizes.begin() + axes, sizes.end()).elements(), count = 1;
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    if (sizes[axis] == 1) continue;
+    if (count == 1) step = strides[axis];
+    if (strides[axis] != step * count) return std::nullopt;
+    count *= sizes[axis];
+  }
+  return step;
+}
+
+Strided Operand::strided() const {
+  Strided result = {data, {}, dtype};
+  for (int back = 1; back <= rank(); ++back) result.strides[4 - back] = size(-back) == 1 ? 0 : stride(-back);
+  return result;
+}
+
+}  // namespace fusedops::ops

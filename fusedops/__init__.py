@@ -1,0 +1,26 @@
+"""Fused kernels for transformers: `torch.compile(model, backend="fusedops")`, or the ops themselves."""
+
+from fusedops.explanation import explain
+from fusedops.ops.attention import attention, attention_varlen
+from fusedops.ops.linear import gated_linear, linear, matmul
+from fusedops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fusedops.ops.rotary import rotary, rotary_, rotary_tables
+from fusedops.report import NearMiss, Report
+
+__all__ = [
+    "NearMiss",
+    "Report",
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "attention_varlen",
+    "explain",
+    "gated_linear",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "rms_norm",
+    "rotary",
+    "rotary_",
+    "rotary_tables",
+]

@@ -1,0 +1,3 @@
+from fusedops.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,35 @@
+"""`fusedops.explain`: what a compile would fuse, without generating any code."""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fusedops.options import Options
+from fusedops.report import Report
+
+
+def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def explain(model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> Report:
+    """Reports what `torch.compile(model, backend="fusedops", options=options)` does on these arguments.
+
+    The model runs once, eagerly, under the caller's gradient and autocast modes. Print the report for a table.
+    """
+    from fusedops import patterns  # it imports Inductor, which takes seconds
+
+    families, report = Options.parse(options).families, Report()
+
+    def record(module: GraphModule, _inputs: object) -> Callable[..., Any]:
+        report.add(patterns.rewrite(module, families, keep=False))
+        return module.forward
+
+    # Dynamo files what it compiles under the code object. A copy keeps our entries from using up the model's limit.
+    call = FunctionType(_call.__code__.replace(), globals())
+    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        torch.compile(call, backend=record, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    return report

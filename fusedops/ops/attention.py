@@ -1,0 +1,105 @@
+"""Flash attention, over a batch or over packed sequences."""
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.registry import fake, forward_only, lower_precision_under_autocast, ops
+
+MAX_HEAD_SIZE = 256
+
+# The plan's sizes, as csrc/ops/mask_plan.cpp has them.
+_BLOCK_QUERIES, _BLOCK_KEYS, _BLOCK_WORDS, _BLOCK_BYTES = 64, 128, 4, 2
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    dropout_p: float = 0.0,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + bias + mask) @ v`, without ever holding the scores.
+
+    Args:
+        q: `[batch, heads, queries, dim]`.
+        k: `[batch, kv_heads, keys, dim]`, where `kv_heads` divides `heads`.
+        v: Shaped like `k`.
+        mask: Boolean (true attends) or additive. It broadcasts to `[batch, heads, queries, keys]`.
+        scale: By default `1 / sqrt(dim)`.
+        causal: Hide the keys after each query. The last query lines up with the last key.
+        window_left: How many keys before its own a query sees, or -1 for all. Aligned like `causal`.
+        window_right: The same for the keys after it.
+        softcap: If not zero, each scaled score `s` becomes `softcap * tanh(s / softcap)` before the bias.
+        dropout_p: Must be 0.
+        bias: Additive. It broadcasts like `mask`, and apart from it.
+
+    Returns:
+        A tensor shaped like `q`, laid out so that `.transpose(1, 2)` is contiguous. A query with no key gives zeros.
+    """
+    return ops.attention.default(q, k, v, mask, scale, causal, window_left, window_right, softcap, dropout_p, bias)
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`attention` within each of many sequences that lie end to end. The options are those of `attention`.
+
+    Args:
+        q: `[total_queries, heads, dim]`.
+        k: `[total_keys, kv_heads, dim]`.
+        v: Shaped like `k`.
+        cu_seqlens_q: int32 `[sequences + 1]`, from 0. Sequence `i` owns rows `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`.
+        cu_seqlens_k: The same for `k` and `v`.
+        max_seqlen_q: At least the longest sequence's queries. A loose bound costs nothing.
+        max_seqlen_k: The same for the keys.
+
+    Returns:
+        A contiguous tensor shaped like `q`. Rows past the last offset are zeros.
+    """
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return ops.attention_varlen.default(q, k, v, *lengths, scale, causal, window_left, window_right, softcap, dropout_p)
+
+
+@fake("attention", "_attention")
+def _attention(q: Tensor, *_: object) -> Tensor:
+    if q.dim() != 4:
+        raise ValueError(f"attention: q has shape {list(q.shape)}, but must be [batch, heads, tokens, dim]")
+    batch, heads, queries, dim = q.shape
+    return q.new_empty(batch, queries, heads, dim).transpose(1, 2)
+
+
+@fake("attention_varlen")
+def _attention_varlen(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+@fake("_attention_plan")
+def _attention_plan(mask: Tensor) -> tuple[Tensor, Tensor]:
+    batch, heads, queries, keys = mask.shape
+    across, down = (keys + _BLOCK_KEYS - 1) // _BLOCK_KEYS, (queries + _BLOCK_QUERIES - 1) // _BLOCK_QUERIES
+    bits = mask.new_empty((batch, heads, queries, across * _BLOCK_WORDS), dtype=torch.int32)
+    return bits, mask.new_empty(batch * heads * down * across * _BLOCK_BYTES, dtype=torch.uint8)
+
+
+forward_only("attention", "attention_varlen")
+lower_precision_under_autocast("attention", "attention_varlen")

@@ -1,0 +1,65 @@
+"""What every family registers alike."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+import fusedops._native  # noqa: F401  (loads the library that defines the ops, so torch has to come first)
+
+ops = torch.ops.fusedops
+library = torch.library.Library("fusedops", "FRAGMENT")
+
+AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+
+def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function that gives these ops' results their real shapes, strides and types."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        for name in names:
+            torch.library.register_fake(f"fusedops::{name}", function, lib=library)
+        return function
+
+    return register
+
+
+def forward_only(*names: str) -> None:
+    """Makes a backward pass through these ops an error. By default torch would warn, and drop the gradient."""
+
+    def refuse(name: str, *_: object) -> NoReturn:
+        raise NotImplementedError(
+            f"fusedops.{name} has no backward: call it under torch.no_grad() or torch.inference_mode()"
+        )
+
+    for name in names:
+        torch.library.register_autograd(f"fusedops::{name}", partial(refuse, name), lib=library)
+
+
+def on_autocast(name: str, device: str, function: Callable[..., Any]) -> None:
+    """Runs `function` in place of the op while autocast is on, with autocast then off."""
+    key = AUTOCAST_KEYS[device]
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def kernel(*args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return function(*args)
+
+    library.impl(name, kernel, key)
+
+
+def lower_precision_under_autocast(*names: str) -> None:
+    """Casts these ops' floating-point tensors to autocast's type, as torch does for its own products."""
+
+    def cast_and_call(name: str, device: str, *args: Any) -> Any:
+        def cast(value: Any) -> Any:
+            eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+            return value.to(torch.get_autocast_dtype(device)) if eligible else value
+
+        return getattr(ops, name).default(*map(cast, args))
+
+    for name in names:
+        for device in AUTOCAST_KEYS:
+            on_autocast(name, device, partial(cast_and_call, name, device))

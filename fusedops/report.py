@@ -1,0 +1,52 @@
+"""What the rewrite did to a model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+FAMILIES = ("attention", "norm", "rotary", "linear")
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """Something that looked like one of our ops and was left to Inductor."""
+
+    family: str  # one of FAMILIES, or "graph" when a whole graph was left
+    reason: str
+    advice: str = ""  # what the user can change, if anything
+    module: str = ""  # its path in the model
+    source: str = ""  # file:line
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.advice}" if self.advice else self.reason
+
+
+@dataclass
+class Report:
+    fused: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FAMILIES, 0))
+    skipped: list[NearMiss] = field(default_factory=list)
+
+    def add(self, other: "Report") -> None:
+        self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}
+        self.skipped += other.skipped
+
+    def __str__(self) -> str:
+        left = Counter(miss.family for miss in self.skipped)
+        lines = [table([("family", "fused", "skipped"), *((name, n, left[name]) for name, n in self.fused.items())])]
+        # Every layer of a model misses for the same reason, so each reason is shown once, at its first place.
+        groups: dict[tuple[str, str], list[NearMiss]] = {}
+        for miss in self.skipped:
+            groups.setdefault((miss.family, str(miss)), []).append(miss)
+        for (family, text), misses in groups.items():
+            place = ", ".join(filter(None, (misses[0].module, misses[0].source)))
+            lines.append(f"skipped {len(misses)} {family}: {text}" + (f"\n  first at {place}" if place else ""))
+        return "\n".join(lines)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns: the first to the left, and the rest to the right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )

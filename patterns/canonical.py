@@ -1,0 +1,74 @@
+"""Removes from an ATen graph what would stand between the parts of a pattern."""
+
+import sys
+from collections import defaultdict
+
+import torch
+from torch.fx import Graph, Node
+
+from fusedops.patterns.layout import evaluate, same_layout
+from fusedops.patterns.nodes import CASTS, arguments, aten, calls, first, is_tensor, number, size_nodes, value
+from fusedops.patterns.writes import Writes, storages
+
+OUT_OF_PLACE = {
+    getattr(aten, f"{name}_"): getattr(aten, name)
+    for name in ("add", "sub", "mul", "div", "relu", "gelu", "silu", "tanh", "sigmoid", "masked_fill", "tril", "triu")
+}
+
+
+def canonicalise(graph: Graph) -> None:
+    _reuse_sizes(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
+        if first(node).op != "placeholder":  # an input's caller would see the effect
+            _bypass(node)
+    _undo_private_writes(graph)
+    Writes(graph)
+    for node in list(graph.nodes):
+        if _changes_nothing(node):
+            _bypass(node)
+
+
+def _bypass(node: Node, source: Node | None = None) -> None:
+    node.replace_all_uses_with(source or first(node))
+    node.graph.erase_node(node)
+
+
+def _reuse_sizes(graph: Graph) -> None:
+    """A size read off an intermediate result would count as one more reader of it."""
+    holders = size_nodes(graph)
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        size = node.meta["val"]
+        if isinstance(size, torch.SymInt) and holders[size.node.expr] is not node:
+            _bypass(node, holders[size.node.expr])
+
+
+def _undo_private_writes(graph: Graph) -> None:
+    """`x.add_(y)` becomes `x + y` where nothing can see the difference."""
+    sharing = defaultdict(list)
+    for node in graph.nodes:
+        for storage in storages(node):
+            sharing[storage].append(node)
+
+    for node in graph.nodes:
+        if not calls(node, *OUT_OF_PLACE):
+            continue
+        earlier = [alias for storage in storages(node) for alias in sharing[storage] if alias < node]
+        if any(alias.op != "call_function" or any(user > node for user in alias.users) for alias in earlier):
+            continue
+        target = getattr(OUT_OF_PLACE[node.target.overloadpacket], node.target._overloadname)
+        result = evaluate(target, node.args, node.kwargs)
+        if result.dtype == value(node).dtype and same_layout(result, value(node)):
+            node.target = target
+
+
+def _changes_nothing(node: Node) -> bool:
+    if calls(node, aten.dropout):
+        named = arguments(node)
+        written = "written" in node.meta or "written" in first(node).meta
+        return not written and (not named["train"] or number(named["p"]) == 0)
+    if calls(node, aten.slice):
+        named = arguments(node)
+        return named["start"] in (None, 0) and named["end"] in (None, sys.maxsize) and named["step"] == 1
+    if not calls(node, *CASTS, aten.alias, aten.contiguous) or not is_tensor(first(node)):
+        return False
+    return storages(node) == storages(first(node)) and value(node).dtype == value(first(node)).dtype

@@ -1,0 +1,166 @@
+"""Replacing part of a graph, with the checks that every pattern needs."""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from fusedops import _native
+from fusedops.patterns.layout import axis_order, evaluate, follow_layout
+from fusedops.patterns.nodes import FLOATS, aten, calls, same_shape, size_nodes, value
+from fusedops.patterns.refusal import Refusal, require
+from fusedops.patterns.retrace import KEPT_META
+from fusedops.patterns.writes import Writes
+
+
+class Editor:
+    """What the edits of one graph share."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.writes = Writes(graph)
+        self.shared: dict[Any, Node] = {}
+        self.sizes = size_nodes(graph)
+
+
+def card_of(node: Node) -> _native.Card | None:
+    """The GPU that holds this tensor, or None for the CPU. Refuses whatever our kernels cannot run on."""
+    tensor = value(node)
+    require(tensor.dtype in FLOATS, f"its type is {tensor.dtype}", "use float32, float16 or bfloat16")
+    require(tensor.device.type in ("cpu", "cuda"), f"it runs on {tensor.device.type}", "use a CPU or an NVIDIA GPU")
+    try:
+        return _native.Card.of_device(tensor.device.index) if tensor.is_cuda else None
+    except RuntimeError as error:
+        raise Refusal(str(error).removeprefix("fusedops: ")) from None
+
+
+def dying_with(results: Iterable[Node]) -> set[Node]:
+    """The results, and every node that nothing else would need."""
+    dying, pending = set(results), list(results)
+    while pending:
+        for node in pending.pop().all_input_nodes:
+            if node not in dying and _is_pure(node) and dying.issuperset(node.users):
+                dying.add(node)
+                pending.append(node)
+    return dying
+
+
+def _is_pure(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace in ("aten", "fusedops") and not node.is_impure() and not calls(node, aten.sym_size)
+    return node.target is operator.getitem
+
+
+class Edit:
+    """One attempt at a replacement. The graph is as it was unless `replace` succeeds.
+
+    A pattern calls `start`, builds the new nodes with `emit`, and ends with `replace`.
+    """
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._emitted: list[Node] = []
+        self._reads: set[Node] = set()
+
+    def __enter__(self) -> "Edit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in reversed(self._emitted):
+            if not node.users:
+                node.graph.erase_node(node)
+
+    def start(self, last: Node) -> _native.Card | None:
+        """New nodes go just before `last`, the final node of the match. Returns the card that it runs on."""
+        self._last = last
+        return card_of(last)
+
+    def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        with self._editor.graph.inserting_before(self._last):
+            node = self._editor.graph.call_function(target, args, kwargs)
+        self._emitted.append(node)
+        self._reads.update(node.all_input_nodes)
+        node.meta = {key: self._last.meta[key] for key in KEPT_META if key in self._last.meta}
+        node.meta["val"] = evaluate(target, args, kwargs)
+        return node
+
+    def emit_once(self, target: Any, *args: Any) -> Node:
+        """`emit`, for work that all layers share. It goes right after its inputs, unless they are written later."""
+        inputs = [argument for argument in tree_leaves(args) if isinstance(argument, Node)]
+        if any("written" in node.meta for node in inputs):
+            node = self.emit(target, *args)
+            node.meta["written"] = True  # it may be a view of them
+            return node
+        self._reads.update(inputs)
+        key = (target, repr(args))
+        if key not in self._editor.shared or self._editor.shared[key]._erased:
+            node = self._editor.shared[key] = self.emit(target, *args)
+            place = max(inputs)
+            while place.next.op == "placeholder":
+                place = place.next
+            if place.next is not node:
+                place.append(node)
+        return self._editor.shared[key]
+
+    def cast(self, node: Any, dtype: torch.dtype) -> Any:
+        """Passes None through."""
+        return node if node is None or value(node).dtype == dtype else self.emit(aten.to.dtype, node, dtype)
+
+    def vector(self, node: Node | None) -> Node | None:
+        return node if node is None or value(node).dim() == 1 else self.emit(aten.reshape.default, node, [-1])
+
+    def shape(self, sizes: Sequence[Any]) -> list[Any]:
+        """Sizes as a reshape takes them. One dynamic size that no node holds yet may be left for it to work out."""
+        held = [self._editor.sizes.get(size.node.expr) if isinstance(size, torch.SymInt) else size for size in sizes]
+        held = [-1 if size is None or (isinstance(size, Node) and size > self._last) else size for size in held]
+        require(held.count(-1) <= 1, "its shape cannot be worked out from the graph's inputs")
+        return held
+
+    def item(self, node: Node, index: int) -> Node:
+        return self.emit(operator.getitem, node, index)
+
+    def replace(self, results: Mapping[Node, Node], private: Collection[Node] = (), shared: Refusal | None = None) -> None:
+        """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node."""
+        if shared and not dying_with(results).issuperset(private):
+            raise shared
+        require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
+        device = value(self._last).device
+        operands = (node.meta.get("val") for node in self._reads)
+        require(all(x.device == device for x in operands if isinstance(x, torch.Tensor)), "its operands are on two devices")
+
+        fitted = {old: self._fit(old, new) for old, new in results.items()}
+        for old, new in fitted.items():
+            old.replace_all_uses_with(new)
+            self._editor.writes.hand_over(old, new)
+        for node in sorted(dying_with(results), reverse=True):
+            node.graph.erase_node(node)
+
+    def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
+        """The new nodes read everything at the end of the match, where the old ones read it along the way."""
+        writes = self._editor.writes
+        pending, seen = list(results) if writes else [], set(self._reads)
+        while pending:
+            node = pending.pop()
+            if any(writes.between(tensor, node, self._last) for tensor in (node, *node.all_input_nodes)):
+                return True
+            unseen = set(node.all_input_nodes) - seen
+            seen |= unseen
+            pending += unseen
+        return False
+
+    def _fit(self, old: Node, new: Node) -> Node:
+        """Gives the new result the old one's type, and its strides too if the graph could tell the difference."""
+        require(same_shape(value(old).shape, value(new).shape), "one of its operands broadcasts the others")
+        new = self.cast(new, value(old).dtype)
+        changed = follow_layout(old, value(new))
+        if changed is not None:
+            for node, result in changed.items():
+                node.meta["val"] = result
+            return new
+        order = axis_order(value(old))
+        dense = self.emit(aten.contiguous.default, self.emit(aten.permute.default, new, order))
+        return self.emit(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])

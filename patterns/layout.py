@@ -1,0 +1,82 @@
+"""Our ops choose their results' strides. This finds out whether the rest of the graph could tell."""
+
+import heapq
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from fusedops.patterns.nodes import aten, calls, first
+from fusedops.patterns.writes import written_inputs
+
+READS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride, aten.view_as_complex)
+IGNORES_STRIDES = (aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm)
+VIEWS_OR_FAILS = (aten.view, aten.view_as, aten._unsafe_view)
+
+
+def evaluate(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], instead: Mapping[Node, Any] = {}) -> Any:
+    """Runs an op on its arguments' fake values, taking some of them from `instead`."""
+    args, kwargs = map_arg((args, kwargs), lambda node: instead.get(node, node.meta.get("val")))
+    modes = [leaf.fake_mode for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
+    with modes[0], enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        return target(*args, **kwargs)
+
+
+def same_layout(a: Any, b: Any) -> bool:
+    """For two results of one shape, or two lists of them."""
+    return all(
+        statically_known_true(size == 1) or statically_known_true(ours == theirs)
+        for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True)
+        if isinstance(x, Tensor)
+        for size, ours, theirs in zip(x.shape, x.stride(), y.stride(), strict=True)
+    )
+
+
+def follow_layout(node: Node, result: Tensor) -> dict[Node, Any] | None:
+    """The values that change downstream if `node` gives `result`, or None if the new strides would show."""
+    changed: dict[Node, Any] = {}
+    pending, seen = [node], {node}
+    while pending:
+        current = heapq.heappop(pending)
+        new = result if current is node else _rerun(current, changed)
+        if new is None:
+            return None
+        if same_layout(new, current.meta["val"]):
+            continue
+        if "written" in current.meta:
+            return None
+        changed[current] = new
+        for user in current.users.keys() - seen:
+            seen.add(user)
+            if not calls(user, *IGNORES_STRIDES):
+                heapq.heappush(pending, user)
+    return changed
+
+
+def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
+    """None where the graph's meaning depends on the strides, or might."""
+    transparent = isinstance(node.target, OpOverload) or node.target is operator.getitem
+    # Whether a reshape is a view or a copy depends on the strides, and matters once either end is written.
+    if not transparent or calls(node, *READS_STRIDES) or written_inputs(node) or "written" in node.meta:
+        return None
+    if not calls(node, *VIEWS_OR_FAILS):
+        return evaluate(node.target, node.args, node.kwargs, changed)
+    if node.target is aten.view.dtype:
+        return None
+    source = changed.get(first(node), first(node).meta["val"])
+    result = evaluate(aten.reshape.default, (source, node.meta["val"].shape), {})
+    return result if result.untyped_storage()._cdata == source.untyped_storage()._cdata else None
+
+
+def axis_order(tensor: Tensor) -> list[int]:
+    """From the slowest axis in memory to the fastest."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 2**62 for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])

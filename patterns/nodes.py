@@ -1,0 +1,148 @@
+"""Reading an ATen graph: arguments by name, constants, shapes, and seeing through casts."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_float, statically_known_true
+
+aten = torch.ops.aten
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten)
+CASTS = (aten.to, aten._to_copy, aten.type_as)
+
+
+def value(node: Node) -> Tensor:
+    """The fake tensor that stands for the node's result."""
+    return node.meta["val"]
+
+
+def is_tensor(argument: object) -> TypeGuard[Node]:
+    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def calls(argument: object, *ops: object) -> TypeGuard[Node]:
+    """Whether this is a call of any overload of one of the ops."""
+    return isinstance(argument, Node) and getattr(argument.target, "overloadpacket", argument.target) in ops
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """All of an op's arguments by name, defaults included."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def first(node: Node) -> Any:
+    return node.args[0]
+
+
+def operands(argument: object, *ops: object) -> Iterator[tuple[Any, Any]]:
+    """Both orders of a commutative op's two operands, if this is a plain call of it."""
+    if calls(argument, *ops) and is_plain(argument):
+        yield argument.args[0], argument.args[1]
+        yield argument.args[1], argument.args[0]
+
+
+def is_plain(node: Node) -> bool:
+    """False for an `add` or `sub` that scales an operand, and for a `div` that rounds."""
+    named = arguments(node)
+    return named.get("alpha", 1) == 1 and named.get("rounding_mode") is None
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def number(argument: object) -> float | None:
+    """The value of a constant, however it is held. A float that Dynamo made dynamic is guarded on."""
+    if calls(argument, aten.full, aten.scalar_tensor) and value(argument).dim() == 0 and "written" not in argument.meta:
+        fill = number(argument.args[-1] if calls(argument, aten.full) else first(argument))
+        return None if fill is None else torch.tensor(fill, dtype=torch.float64).to(value(argument).dtype).item()
+    if isinstance(argument, Node):
+        argument = argument.meta.get("val")
+    if isinstance(argument, torch.SymFloat | torch.SymInt):
+        return guard_float(torch.sym_float(argument)) if argument.node.has_hint() else None
+    return float(argument) if isinstance(argument, int | float) else None
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal. Dynamic ones that are equal now are guarded to stay so."""
+    equal = a == b
+    return statically_known_true(equal) or (isinstance(equal, torch.SymBool) and bool(equal.node.hint) and bool(equal))
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def size_nodes(graph: Graph) -> dict[Any, Node]:
+    """The first node that holds each dynamic size, by its expression."""
+    holders = (node for node in reversed(graph.nodes) if isinstance(node.meta.get("val"), torch.SymInt))
+    return {node.meta["val"].node.expr: node for node in holders}
+
+
+def is_last_axis(axis: Any, node: Node) -> bool:
+    axes = axis if isinstance(axis, list | tuple) else [axis]
+    return len(axes) == 1 and axes[0] in (-1, value(node).dim() - 1)
+
+
+def is_cast(argument: object) -> TypeGuard[Node]:
+    """A change among the three floating-point types, or a plain copy: only rounding can differ."""
+    if not calls(argument, *CASTS, aten.clone, aten.contiguous):
+        return False
+    before, after = value(first(argument)), value(argument)
+    return before.dtype in FLOATS and after.dtype in FLOATS and before.device == after.device
+
+
+def before_casts(node: Node) -> Node:
+    while is_cast(node):
+        node = first(node)
+    return node
+
+
+def before_widening(node: Node) -> Node:
+    """Sees through the casts that change no value."""
+    while is_cast(node) and value(node).dtype in (torch.float32, value(first(node)).dtype):
+        node = first(node)
+    return node
+
+
+def after_casts(node: Node) -> Node:
+    while (user := sole_user(node)) and calls(user, *CASTS) and is_cast(user) and first(user) is node:
+        node = user
+    return node
+
+
+def is_channel_vector(argument: object, of: Node) -> TypeGuard[Node]:
+    """One floating-point entry for each channel of `of`, as a gain or a bias has."""
+    if not is_tensor(argument):
+        return False
+    vector, whole = value(argument), value(of)
+    fits = 1 <= vector.dim() <= whole.dim() and same_shape(vector.shape, [1] * (vector.dim() - 1) + [whole.shape[-1]])
+    return fits and vector.dtype in FLOATS
+
+
+def channel_range(argument: object) -> tuple[Node, range] | None:
+    """The tensor that this is a slice of along the last axis, and which channels it takes."""
+    piece = calls(argument, operator.getitem) and calls(first(argument), aten.chunk, aten.split, aten.split_with_sizes)
+    if not isinstance(argument, Node) or not (piece or calls(argument, aten.slice)):
+        return None
+    named = arguments(first(argument) if piece else argument)
+    whole = named["self"]
+    if not is_last_axis(named["dim"], whole):
+        return None
+    if piece:
+        widths = [number_of(part.shape[-1]) for part in first(argument).meta["val"]]
+        index = range(len(widths))[argument.args[1]]  # type: ignore[call-overload]
+        return whole, range(sum(widths[:index]), sum(widths[: index + 1]))
+    bounds = [number_of(named[name]) if named[name] is not None else None for name in ("start", "end", "step")]
+    return whole, range(number_of(value(whole).shape[-1]))[slice(*bounds)]
+
+
+def number_of(size: Any) -> int:
+    """A count of channels or heads. One that Dynamo made dynamic is guarded on."""
+    return int(size.meta["val"] if isinstance(size, Node) else size)

@@ -1,0 +1,29 @@
+"""The two ways in which a pattern gives up."""
+
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class NoMatch(Exception):
+    """The graph here is something else altogether, which is not worth telling the user."""
+
+
+class Refusal(Exception):
+    """A near miss. The user reads these words in the report."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.advice = reason, advice
+
+
+def expect(value: T | None) -> T:
+    """Passes on a value that the pattern cannot do without."""
+    if value is None or value is False:
+        raise NoMatch
+    return value
+
+
+def require(condition: bool, reason: str, advice: str = "") -> None:
+    if not condition:
+        raise Refusal(reason, advice)

@@ -1,0 +1,165 @@
+"""Rotary embedding in its usual spellings, with q and k joined into one launch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from fusedops.ops.registry import ops
+from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.nodes import (
+    RESHAPES,
+    after_casts,
+    arguments,
+    aten,
+    before_widening,
+    calls,
+    channel_range,
+    first,
+    is_last_axis,
+    is_plain,
+    is_tensor,
+    number_of,
+    operands,
+    same_shape,
+    sole_user,
+    value,
+)
+from fusedops.patterns.refusal import NoMatch, Refusal, expect, require
+
+PARTNER_REACH = 64  # nodes: q's rotation and k's are written one after the other
+
+
+@dataclass(frozen=True)
+class Rotation:
+    x: Node
+    y: Node
+    core: Node  # y, before the casts and the pass-through channels were taken in
+    cos: Node
+    sin: Node
+    interleaved: bool
+    per_channel: bool
+
+
+def fuse_rotary(edit: Edit, join: Node) -> None:
+    """rotate(q, cos, sin), rotate(k, cos, sin)  ->  _rotary(q, k, cos, sin)"""
+    own = _rotation_at(join)
+    partner = _partner(join, own)
+    rotations = [partner, own] if partner else [own]
+    edit.start(max(own.core, partner.core) if partner else own.y)
+    tables = []
+    for table in (own.cos, own.sin):
+        while value(table).dim() < value(own.x).dim():
+            table = edit.emit(aten.unsqueeze.default, table, 0)
+        tables.append(table)
+    k = own.x if partner else None
+    dtypes = value(rotations[0].y).dtype, value(own.y).dtype
+    both = edit.emit(ops._rotary.default, rotations[0].x, k, *tables, own.interleaved, own.per_channel, *dtypes)
+    edit.replace({rotation.y: edit.item(both, index) for index, rotation in enumerate(rotations)})
+
+
+def _partner(join: Node, own: Rotation) -> Rotation | None:
+    """An earlier rotation by the same tables, if neither result is needed before both are made."""
+
+    def kind(rotation: Rotation) -> tuple[Any, ...]:
+        x, layout = value(rotation.x), (rotation.interleaved, rotation.per_channel)
+        return rotation.cos, rotation.sin, layout, x.dtype, x.dim(), number_of(x.shape[-1])
+
+    node = join
+    for _ in range(PARTNER_REACH):
+        node = node.prev
+        if node.op == "placeholder":
+            break
+        try:
+            other = _rotation_at(node) if node.target in PATTERNS else None
+        except (NoMatch, Refusal):
+            continue
+        if other and kind(other) == kind(own):
+            later = max(other.core, own.core)
+            written = any("written" in read.meta for read in (own.x, other.x, own.cos, own.sin))
+            return other if all(user > later for user in [*other.y.users, *own.y.users]) and not written else None
+    return None
+
+
+def _rotation_at(join: Node) -> Rotation:
+    named = arguments(join)
+    expect(len(named["tensors"]) == 2 and is_last_axis(named["dim"], join))
+    interleaved = calls(join, aten.stack)
+    joined = expect(sole_user(join)) if interleaved else join
+    if interleaved:
+        *leading, pairs, _ = value(join).shape
+        expect(calls(joined, *RESHAPES) and same_shape(value(joined).shape, [*leading, 2 * pairs]))
+    read = _by_channel if calls(named["tensors"][0], aten.neg) else _by_pair
+    rotation = read(joined, *named["tensors"], interleaved)
+
+    x, cos, sin = value(rotation.x), value(rotation.cos), value(rotation.sin)
+    for operand in (rotation.x, rotation.cos):
+        card_of(operand)
+    require(x.dim() <= 4, "it has more than four axes")
+    require(cos.dtype == sin.dtype and same_shape(cos.shape, sin.shape), "cos and sin differ in shape or type")
+    entries = number_of(x.shape[-1]) // (1 if rotation.per_channel else 2)
+    require(cos.dim() >= 1 and number_of(cos.shape[-1]) == entries, "its tables are broadcast over the channels")
+    require(same_shape(value(rotation.y).shape, x.shape), "its tables are larger than the tensor that they rotate")
+    return _with_neighbours(rotation)
+
+
+def _by_channel(turned: Node, minus_b: Node, a: Node, interleaved: bool) -> Rotation:
+    """x * cos + join(-b, a) * sin"""
+    x = expect(_whole(a, first(minus_b), interleaved))
+    with_sin = expect(sole_user(turned))
+    y = expect(sole_user(with_sin))
+    for with_cos, other in operands(y, aten.add):
+        if other is with_sin:
+            return Rotation(x, y, y, _factor(with_cos, x), _factor(with_sin, turned), interleaved, per_channel=True)
+    raise NoMatch
+
+
+def _by_pair(y: Node, new_a: Node, new_b: Node, interleaved: bool) -> Rotation:
+    """join(a * cos - b * sin, b * cos + a * sin)"""
+    expect(calls(new_a, aten.sub) and is_plain(new_a))
+    for a, cos in operands(new_a.args[0], aten.mul):
+        for b, sin in operands(new_a.args[1], aten.mul):
+            x = _whole(a, b, interleaved)
+            for b_cos, a_sin in operands(new_b, aten.add):
+                crossed = (b, cos) in operands(b_cos, aten.mul) and (a, sin) in operands(a_sin, aten.mul)
+                if x and crossed and is_tensor(cos) and is_tensor(sin):
+                    return Rotation(x, y, y, cos, sin, interleaved, per_channel=False)
+    raise NoMatch
+
+
+def _whole(a: object, b: object, interleaved: bool) -> Node | None:
+    """The tensor whose pairs are (a, b)."""
+    first_part, second_part = channel_range(a), channel_range(b)
+    if not first_part or not second_part:
+        return None
+    x = before_widening(first_part[0])
+    width = number_of(value(x).shape[-1])
+    channels, half = range(width), width // 2
+    sides = (channels[::2], channels[1::2]) if interleaved else (channels[:half], channels[half:])
+    fits = width % 2 == 0 and before_widening(second_part[0]) is x and (first_part[1], second_part[1]) == sides
+    return x if fits else None
+
+
+def _factor(product: object, of: Node) -> Node:
+    for own, other in operands(product, aten.mul):
+        if is_tensor(own) and before_widening(own) is of and is_tensor(other):
+            return other
+    raise NoMatch
+
+
+def _with_neighbours(rotation: Rotation) -> Rotation:
+    """Takes in the casts after it, and `cat([rotate(x[:n]), x[n:]])` around it."""
+    rotation = replace(rotation, y=after_casts(rotation.y))
+    part, join = channel_range(rotation.x), sole_user(rotation.y)
+    if not part or not calls(join, aten.cat) or not is_last_axis(arguments(join)["dim"], join):
+        return rotation
+    whole, rotated = part
+    pieces, channels = first(join), range(number_of(value(whole).shape[-1]))
+    if len(pieces) != 2 or pieces[0] is not rotation.y or rotated != channels[: len(rotated)]:
+        return rotation
+    if channel_range(pieces[1]) != (whole, channels[len(rotated) :]):
+        return rotation
+    return replace(rotation, x=whole, y=after_casts(join))
+
+
+PATTERNS = {aten.cat.default: fuse_rotary, aten.stack.default: fuse_rotary}

@@ -1,0 +1,61 @@
+"""Which memory a graph changes in place, and when."""
+
+from bisect import bisect
+from collections import defaultdict
+
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from fusedops.patterns.nodes import arguments
+
+
+def storages(node: Node) -> set[StorageWeakRef]:
+    tensors = (leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor))
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+
+
+def written_inputs(node: Node) -> list[Node]:
+    """What the node may write. A higher-order op, such as a Triton kernel, may write anything that it is given."""
+    if isinstance(node.target, HigherOrderOperator):
+        return node.all_input_nodes
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    named = arguments(node)
+    mutable = [named[a.name] for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(mutable) if isinstance(leaf, Node)]
+
+
+class Writes:
+    """Also sets `meta["written"]` on each node whose result is changed after it is made."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._writers: dict[StorageWeakRef, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for storage in {storage for target in written_inputs(node) for storage in storages(target)}:
+                self._writers[storage].append(node)
+        for node in graph.nodes:
+            node.meta.pop("written", None)
+            if self.between(node, node, graph.output_node()):
+                node.meta["written"] = True
+
+    def __bool__(self) -> bool:
+        return bool(self._writers)
+
+    def hand_over(self, old: Node, new: Node) -> None:
+        """What was going to write the old result now writes the new one."""
+        if "written" in old.meta:
+            new.meta["written"] = True
+            writers = [writer for storage in storages(old) for writer in self._writers.get(storage, [])]
+            self._writers |= dict.fromkeys(storages(new), writers)
+
+    def between(self, tensor: Node, start: Node, end: Node) -> bool:
+        """Whether the tensor's memory is written after `start` and before `end`."""
+        for storage in storages(tensor) if self else ():
+            writers = self._writers.get(storage, [])
+            following = bisect(writers, start)
+            if following < len(writers) and writers[following] < end:
+                return True
+        return False

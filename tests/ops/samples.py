@@ -1,0 +1,52 @@
+"""One valid call of every op, as keyword arguments."""
+
+from functools import partial
+
+import torch
+
+import fusedops  # noqa: F401
+from tests.tensors import offsets, random
+
+
+def samples(device, dtype=torch.float16):
+    make = partial(random, device=device, dtype=dtype)
+    heads = {name: make(2, 70, count, 32).transpose(1, 2) for name, count in zip("qkv", (4, 2, 2), strict=True)}
+    packed = {name: x[0].transpose(0, 1) for name, x in heads.items()}
+    ends = offsets([30, 40], device)
+    lengths = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, "max_seqlen_q": 40, "max_seqlen_k": 40}
+    mask = torch.rand(2, 1, 70, 70, device=device) > 0.3
+    bits, blocks = torch.ops.fusedops._attention_plan(mask)
+    planned = {"scale": None, "softcap": 0.0, "lowest_offset": None, "highest_offset": 0, "plan_bits": bits}
+    planned |= {"plan_blocks": blocks, "bias": None, "second_bias": None, "empty_rows": None}
+    norm = {"x": make(5, 3, 64).transpose(0, 1), "weight": make(64), "bias": make(64)}
+    added = norm | {"residual": make(3, 5, 64)}
+    general = added | {"eps": 1e-5, "centered": True, "dtype": torch.float32}
+    turned = {"q": heads["q"], "k": heads["k"].contiguous(), "cos": make(1, 1, 70, 16), "sin": make(1, 1, 70, 16)}
+    layer = {"x": make(3, 5, 64), "weight": make(32, 64), "bias": make(32), "activation": "gelu"}
+    return {
+        "attention": heads | {"mask": mask, "causal": True},
+        "attention_varlen": packed | lengths,
+        "layer_norm": norm,
+        "rms_norm": norm,
+        "add_layer_norm": added,
+        "add_rms_norm": added,
+        "rotary": turned,
+        "rotary_": turned,
+        "linear": layer | {"residual": make(3, 5, 32)},
+        "gated_linear": {"x": make(3, 5, 64), "gate_weight": make(32, 64), "up_weight": make(32, 64)},
+        "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
+        "_attention_plan": {"mask": mask},
+        "_attention": heads | planned,
+        "_norm": general,
+        "_add_norm": general,
+        "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": dtype, "k_dtype": torch.float32},
+        "_linear": layer | {"up_weight": make(32, 64), "up_bias": make(32)},
+    }
+
+
+NAMES = list(samples("cpu"))
+PUBLIC = [name for name in NAMES if not name.startswith("_")]
+
+
+def op(name):
+    return getattr(torch.ops.fusedops, name).default

@@ -1,0 +1,96 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import fusedops
+from tests.accuracy import check_op
+from tests.tensors import LAYOUTS, need_attention, offsets, random
+
+check = partial(check_op, "attention_varlen")
+
+
+@pytest.fixture
+def packed(device, dtype):
+    need_attention(device, dtype)
+
+    def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0):
+        key_lengths = key_lengths or query_lengths
+        shapes = [(sum(query_lengths) + spare, heads)] + 2 * [(sum(key_lengths) + spare, kv_heads)]
+        tensors = [random(*shape, dim, device=device, dtype=dtype) for shape in shapes]
+        lengths = query_lengths, key_lengths
+        return [*tensors, *(offsets(each, device) for each in lengths), *(max(each, default=0) for each in lengths)]
+
+    return make
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_left": 20, "window_right": 5}])
+def test_uneven_lengths(packed, dim, options):
+    check(*packed([1, 63, 64, 65, 0, 128, 129, 400, 0, 0, 192, 7], dim=dim), **options)
+
+
+def test_unequal_query_and_key_lengths(packed):
+    inputs = packed([5, 200, 0, 30, 130], [300, 17, 40, 0, 130])
+    check(*inputs)
+    check(*inputs, causal=True, softcap=3.0, scale=0.3)
+
+
+def test_rows_past_the_last_offset_are_zeros(packed):
+    inputs = packed([30, 100], spare=300)
+    for tensor in inputs[:3]:
+        tensor[130:] = math.nan
+    assert not check(*inputs)[130:].any()
+
+
+def test_sequences_never_see_each_other(packed):
+    inputs = packed([50, 20, 140, 9])
+    expected = check(*inputs)
+    for tensor in inputs[:3]:
+        tensor[50:70] = math.nan
+    out = fusedops.attention_varlen(*inputs)
+    assert torch.equal(out[:50], expected[:50]) and torch.equal(out[70:], expected[70:])
+
+
+@pytest.mark.parametrize("lengths", [[], [0], [0, 0, 0]])
+@pytest.mark.parametrize("spare", [0, 3])
+def test_nothing_but_empty_sequences(packed, lengths, spare):
+    out = check(*packed(lengths, spare=spare))
+    assert len(out) == spare and not out.any()
+
+
+def test_more_than_65535_sequences(packed):
+    q, k, v, *rest = packed([3] * 70000, dim=8, heads=1, kv_heads=1)
+    out = fusedops.attention_varlen(q, k, v, *rest)
+    assert torch.equal(out, check_op("attention", *(x.view(70000, 1, 3, 8) for x in (q, k, v))).view_as(q))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides(packed, layout):
+    q, k, v, *rest = packed([70, 150])
+    rest[:2] = map(LAYOUTS["every other"], rest[:2])
+    check(*map(LAYOUTS[layout], (q, k, v)), *rest)
+
+
+BAD_OFFSETS = {
+    "must start at 0": [5, 10, 20],
+    "falls from 10 to 5": [0, 10, 5],
+    "only 20 tokens": [0, 10, 2**31 - 1],
+    "starts at -": [-(2**31), 10, 20],
+    "max_seqlen_. is 10": [0, 2, 20],
+}
+
+
+@pytest.mark.parametrize("side", [3, 4], ids=["q", "k"])
+@pytest.mark.parametrize("complaint", BAD_OFFSETS)
+def test_bad_offsets_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(packed, device, side, complaint):
+    inputs = packed([10, 10])
+    good, inputs[side] = inputs[side], torch.tensor(BAD_OFFSETS[complaint], dtype=torch.int32, device=device)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=complaint):
+            fusedops.attention_varlen(*inputs)
+    else:
+        fusedops.attention_varlen(*inputs)
+    inputs[side] = good
+    check(*inputs)

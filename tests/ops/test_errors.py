@@ -1,0 +1,106 @@
+import math
+
+import pytest
+import torch
+
+import fusedops
+from tests.ops.samples import NAMES, op, samples
+from tests.tensors import runs_attention
+
+
+def cut(axis, size):
+    return lambda x: x.narrow(axis, 0, size)
+
+
+def first(x):
+    return x[0]
+
+
+CASES = [
+    ("attention", {"q": first}, r"q has shape \[4, 70, 32\], but must be \[batch, heads, tokens, dim\]"),
+    ("attention", {"q": cut(1, 3)}, "k has 2 heads, which does not divide q's 3 heads"),
+    ("attention", {"k": cut(3, 16)}, "head size must match"),
+    ("attention", {"k": cut(0, 1)}, "batch and head size must match"),
+    ("attention", {"v": cut(2, 69)}, "v has shape"),
+    ("attention", {"v": torch.Tensor.float}, "v is float32, but must be float16 like q"),
+    ("attention", dict.fromkeys("qkv", lambda x: x.repeat(1, 1, 1, 9)), "head size is 288"),
+    ("attention", {"mask": cut(3, 69)}, "mask has shape .* does not broadcast"),
+    ("attention", {"mask": torch.Tensor.long}, "mask is int64, but must be bool"),
+    ("attention", {"window_left": -2}, "window_left is -2"),
+    ("attention", {"softcap": -1.0}, "softcap is -1"),
+    ("attention", {"scale": math.nan}, "scale is nan"),
+    ("attention", {"dropout_p": 0.1}, "dropout_p is 0.1"),
+    ("attention", {"q": lambda x: x[:, :, :1].expand(2, 4, 2**29 + 1, 32)}, "number of queries .* past the limit"),
+    ("attention_varlen", {"cu_seqlens_q": torch.Tensor.long}, "cu_seqlens_q is int64, but must be int32"),
+    ("attention_varlen", {"cu_seqlens_k": cut(0, 2)}, "cu_seqlens_k has shape"),
+    ("attention_varlen", {"cu_seqlens_q": cut(0, 0)}, "cu_seqlens_q has shape"),
+    ("attention_varlen", {"max_seqlen_k": -1}, "max_seqlen_k is -1"),
+    ("_attention", {"plan_bits": cut(2, 5)}, "plan was not made for"),
+    ("_attention", {"plan_blocks": None}, "plan was not made for"),
+    ("layer_norm", {"x": torch.Tensor.double}, "x is float64, but must be float32, float16 or bfloat16"),
+    ("layer_norm", {"x": torch.sum}, "x is a scalar"),
+    ("layer_norm", {"weight": cut(0, 1)}, r"weight has shape \[1\], but must have \[64\]"),
+    ("rms_norm", {"eps": -1.0}, "eps is -1"),
+    ("add_rms_norm", {"residual": first}, "residual has shape"),
+    ("add_layer_norm", {"dropout_p": 0.5}, "dropout_p is 0.5"),
+    ("rotary", dict.fromkeys(["cos", "sin"], first), "must have as many axes as q"),
+    ("rotary", dict.fromkeys(["cos", "sin"], lambda x: x.repeat(1, 1, 1, 2)), "one entry for each pair"),
+    ("rotary", dict.fromkeys(["cos", "sin"], cut(2, 69)), "does not broadcast against q"),
+    ("rotary_", {"sin": cut(3, 8)}, "sin has shape"),
+    ("rotary_", {"k": cut(3, 16)}, "k has shape"),
+    ("linear", {"activation": "swish"}, "activation is 'swish', but must be none, relu, gelu, gelu_tanh or silu"),
+    ("linear", {"weight": torch.t}, r"weight has shape \[64, 32\], but must be \[outputs, 64\]"),
+    ("linear", {"bias": torch.Tensor.float}, "bias is float32"),
+    ("linear", {"residual": first}, "residual has shape"),
+    ("gated_linear", {"up_weight": cut(0, 16)}, "up_weight has shape"),
+    ("matmul", {"b": cut(1, 63)}, "a has shape .* and b"),
+    ("matmul", {"b": cut(0, 2)}, "do not broadcast"),
+    ("matmul", {"c": cut(0, 4)}, "c has shape"),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "message"), CASES, ids=[f"{case[0]} {case[2]}" for case in CASES])
+def test_the_error_names_the_argument(device, name, changes, message):
+    sample = samples(device)[name]
+    sample |= {key: change(sample[key]) if callable(change) else change for key, change in changes.items()}
+    with pytest.raises(ValueError, match=f"^{name}: .*{message}"):
+        op(name)(**sample)
+
+
+def tensor_names(sample):
+    return [key for key, value in sample.items() if isinstance(value, torch.Tensor)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("spoil", [lambda x: x.to(torch.complex64), lambda x: x[None, None, None, None, ..., :0]])
+def test_no_spoiled_tensor_gets_through(device, name, spoil):
+    sample = samples(device)[name]
+    for key in tensor_names(sample):
+        with pytest.raises(ValueError, match=name):
+            op(name)(**sample | {key: spoil(sample[key])})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "_attention_plan"])
+def test_tensors_on_different_devices(name):
+    sample = samples("cuda")[name]
+    for key in tensor_names(sample):
+        with pytest.raises(ValueError, match=f"{key} is on cpu"):
+            op(name)(**sample | {key: sample[key].cpu()})
+
+
+@pytest.mark.gpu
+def test_what_a_card_cannot_run_is_refused_by_name():
+    q = torch.randn(1, 1, 4, 16, device="cuda")
+    with pytest.raises(ValueError, match="multiple of 8"):
+        fusedops.attention(*3 * [q[..., :12].half()])
+    for dtype in (torch.float32, torch.bfloat16):
+        if not runs_attention("cuda", dtype):
+            with pytest.raises(ValueError, match=f"{str(dtype).removeprefix('torch.')} attention needs an Ampere"):
+                fusedops.attention(*3 * [q.to(dtype)])
+
+
+@pytest.mark.parametrize("options", [{"dim": 7}, {"dim": 0}, {"base": 0.0}, {"dtype": torch.int32}])
+def test_rotary_tables(options):
+    with pytest.raises(ValueError, match=f"rotary_tables: {next(iter(options))} is"):
+        fusedops.rotary_tables(torch.arange(4), **{"dim": 8} | options)

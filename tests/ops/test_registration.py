@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import fusedops
+from tests.ops.samples import NAMES, PUBLIC, op, samples
+
+
+def test_every_op_has_a_sample_and_its_familys_word():
+    registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedops::")}
+    assert registered == set(NAMES)
+    assert all(any(word in name for word in ("attention", "norm", "rotary", "linear", "matmul")) for name in NAMES)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(device, name):
+    sample = samples(device)[name]
+    arguments = [sample.get(argument.name, argument.default_value) for argument in op(name)._schema.arguments]
+    assert set(torch.library.opcheck(op(name), tuple(arguments)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_function_and_the_op_agree(name):
+    torch.manual_seed(1)
+    by_function = getattr(fusedops, name)(**samples("cpu")[name])
+    torch.manual_seed(1)
+    sample = samples("cpu")[name]
+    by_op = op(name)(**sample)
+    torch.testing.assert_close(by_function, (sample["q"], sample["k"]) if by_op is None else by_op, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "rotary_"])
+def test_a_backward_pass_is_an_error(name):
+    sample = samples("cpu")[name]
+    next(iter(sample.values())).requires_grad_()
+    result = op(name)(**sample)
+    with pytest.raises(NotImplementedError, match=f"{name} has no backward"):
+        (result[0] if isinstance(result, tuple) else result).sum().backward()
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_inference_mode(device, name):
+    results = []
+    for mode in (torch.no_grad, torch.inference_mode):
+        torch.manual_seed(1)
+        with mode():
+            results.append(getattr(fusedops, name)(**samples(device)[name]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

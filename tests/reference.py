@@ -1,0 +1,94 @@
+"""Each op in plain PyTorch, with the op's own signature. It computes in its inputs' type."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def attention(q, k, v, mask=None, scale=None, causal=False, window_left=-1, window_right=-1, softcap=0.0, bias=None):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+    queries, keys = scores.shape[-2:]
+    ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
+    right = 0 if causal else window_right
+    if window_left >= 0:
+        scores = scores.masked_fill(ahead < -window_left, -math.inf)
+    if right >= 0:
+        scores = scores.masked_fill(ahead > right, -math.inf)
+    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    return weights.to(v.dtype) @ v
+
+
+def attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
+    out = torch.zeros_like(q)
+    spans = [[slice(*ends) for ends in itertools.pairwise(at.tolist())] for at in (cu_seqlens_q, cu_seqlens_k)]
+    for queries, keys in zip(*spans, strict=True):
+        heads_first = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
+        out[queries] = attention(*heads_first, **options)[0].transpose(0, 1)
+    return out
+
+
+def rms_norm(x, weight, bias=None, eps=1e-6, centered=False):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if centered:
+        wide = wide - wide.mean(-1, keepdim=True)
+    y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def layer_norm(x, weight, bias=None, eps=1e-5):
+    return rms_norm(x, weight, bias, eps, centered=True)
+
+
+def add_layer_norm(x, residual, *args, **options):
+    return layer_norm(x + residual, *args, **options), x + residual
+
+
+def add_rms_norm(x, residual, *args, **options):
+    return rms_norm(x + residual, *args, **options), x + residual
+
+
+def rotary(q, k, cos, sin, interleaved=False):
+    pairs = cos.shape[-1]
+    firsts = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    seconds = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+
+    def turn(x):
+        y, a, b = x.clone(), x[..., firsts], x[..., seconds]
+        y[..., firsts], y[..., seconds] = a * cos - b * sin, b * cos + a * sin
+        return y
+
+    return turn(q), turn(k)
+
+
+def linear(x, weight, bias=None, activation="none", residual=None):
+    y = ACTIVATIONS[activation](F.linear(x, weight, bias))
+    return y if residual is None else y + residual
+
+
+def gated_linear(x, gate_weight, up_weight, activation="silu"):
+    return linear(x, gate_weight, activation=activation) * F.linear(x, up_weight)
+
+
+def matmul(a, b, bias=None, c=None, alpha=1.0, beta=0.0, activation="none"):
+    y = alpha * (a @ b)
+    y = y if c is None or beta == 0 else y + beta * c
+    return ACTIVATIONS[activation](y if bias is None else y + bias)

@@ -1,0 +1,225 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.functional import dropout
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from tests.rewrite.harness import check, wide
+from tests.tensors import need_attention, random
+
+SIZE = 16  # of every axis
+LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.fixture
+def inputs(device):
+    """The mask has holes, and rows with no key at all."""
+    need_attention(device, torch.float32)
+    mask = torch.rand(SIZE, 1, SIZE, SIZE, device=device) > 0.4
+    mask[1] = mask[2, :, 5] = False
+    return *(random(*[SIZE] * 4, device=device, dtype=torch.float32) for _ in "qkv"), mask
+
+
+def additive(mask, like, fill):
+    return torch.where(mask, torch.tensor(0.0, dtype=like.dtype, device=like.device), fill)
+
+
+def attend(scores, v):
+    return dropout(torch.softmax(wide(scores), -1).to(v.dtype), 0.1, training=False) @ v
+
+
+def repeat(x):
+    batch, heads, *rest = x[:, :4].shape
+    return x[:, :4, None].expand(batch, heads, 4, *rest).reshape(batch, heads * 4, *rest)
+
+
+SPELLINGS = {
+    "plain": lambda q, k, v, m: sdpa(q, k, v),
+    "boolean mask": lambda q, k, v, m: sdpa(q, k, v, m, scale=0.1),
+    "mask over whole rows": lambda q, k, v, m: sdpa(q, k, v, m[..., :1]),
+    "-inf mask": lambda q, k, v, m: sdpa(q, k, v, additive(m, q, -math.inf)),
+    "bias": lambda q, k, v, m: sdpa(q, k, v, k[0]),
+    "causal from the first key": lambda q, k, v, m: sdpa(q[:, :, :5], k, v, is_causal=True),
+    "grouped": lambda q, k, v, m: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True),
+    "three axes": lambda q, k, v, m: sdpa(q[0], k[0], v[0], m[:, 0]),
+    "unscaled": lambda q, k, v, m: attend(q @ k.mT, v),
+    "divided": lambda q, k, v, m: attend(q @ k.transpose(-1, -2) / math.sqrt(7), v),
+    "q scaled first": lambda q, k, v, m: attend((q * 0.25) @ k.transpose(2, 3), v),
+    "k not transposed": lambda q, k, v, m: attend(q @ k * 0.2, v),
+    "softcap": lambda q, k, v, m: attend(torch.tanh(q @ k.mT * 0.3 / 2) * 2, v),
+    "two biases": lambda q, k, v, m: attend(v[0] + (q @ k.mT * 0.2 + k[:, :1, :1]), v),
+    "-inf fill gives NaN rows": lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(~m, -math.inf), v),
+    "-inf added gives NaN rows": lambda q, k, v, m: attend(q @ k.mT * 0.2 + additive(m, q, -math.inf) + v[0], v),
+    "bmm": lambda q, k, v, m: torch.bmm((torch.bmm(q[0], k[0].mT) * 0.2 + v[1]).softmax(2), v[0]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(inputs, device, dtype, name):
+    need_attention(device, dtype)
+    graph = check(SPELLINGS[name], *(x.to(dtype) for x in inputs[:3]), inputs[3], attention=1)
+    assert not any(graph.calls(op) for op in ("scaled_dot_product_attention", "softmax", "matmul", "bmm"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST)),
+        lambda q, k, v, m: attend(q @ k.mT * 0.2 + additive(m, q, LOWEST), v),
+        lambda q, k, v, m: attend(q @ k.mT * 0.2 + (1 - m.to(q.dtype)) * LOWEST, v),
+        lambda q, k, v, m: attend(q @ k.mT * 0.2 + additive(m, q, LOWEST) + v[0], v),
+        lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(m == 0, -1e9), v),
+        lambda q, k, v, m: attend(torch.where(m, q @ repeat(k).mT * 0.2, LOWEST), repeat(v)),
+    ],
+)
+def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
+    check(function, *inputs, attention=1)
+
+
+def test_the_lowest_fp16_fill_gives_the_mean_of_v(inputs):
+    q, k, v = (x.half() for x in inputs[:3])
+
+    def function(q, k, v, mask):
+        return attend(q @ k.mT * 0.2 + additive(mask, q, torch.finfo(q.dtype).min), v)
+
+    check(function, q, k, v, inputs[3], attention=1)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "function"),
+    [
+        (4, lambda q, k, v, m: sdpa(q, repeat(k), repeat(v))),
+        (8, lambda q, k, v, m: sdpa(q, k[:, :8].repeat_interleave(2, 1), v[:, :8].repeat_interleave(2, dim=1))),
+        (16, lambda q, k, v, m: sdpa(q, repeat(k), v)),
+        (16, lambda q, k, v, m: sdpa(q, *(x[:, None, :4].expand(-1, 4, -1, -1, -1).flatten(1, 2) for x in (k, v)))),
+    ],
+)
+def test_repeated_heads_are_not_copied(inputs, kv_heads, function):
+    [call] = check(function, *inputs, attention=1).calls("_attention")
+    assert call.args[1].meta["val"].shape[1] == kv_heads
+
+
+def ones(q, k):
+    return torch.ones(len(q), len(k), dtype=torch.bool, device=k.device)
+
+
+BANDS = [
+    (None, None, lambda q, k: (q >= 0).expand(-1, len(k))),
+    (None, 0, lambda q, k: k <= q),
+    (None, -1, lambda q, k: q > k),
+    (None, 3, lambda q, k: k <= q + 3),
+    (0, None, lambda q, k: ~(k < q)),
+    (-3, 0, lambda q, k: (k > q - 4) & (k <= q)),
+    (-2, 2, lambda q, k: (q - k).abs() <= 2),
+    (-1, 1, lambda q, k: ~((k - q >= 2) | (k - q < -1))),
+    (None, 1, lambda q, k: ones(q, k).tril(1)),
+    (None, 1, lambda q, k: ~ones(q, k).triu(2)[None, None]),
+]
+NOT_BANDS = [
+    lambda q, k: k == q,
+    lambda q, k: k + q <= 12,
+    lambda q, k: (q >= 1).expand(-1, len(k)),
+    lambda q, k: (q - k).abs() >= 2,
+    lambda q, k: (k <= q) | (k == 9),
+    lambda q, k: k * 2 <= q,
+    lambda q, k: (k <= q).T,
+    lambda q, k: (k <= q)[:, None],
+    lambda q, k: k <= q[:, None],
+    lambda q, k: ones(q, k).tril().flip(0),
+]
+
+
+def masked_by(predicate, q, k, v, _):
+    at = torch.arange(k.shape[2], device=k.device)
+    return sdpa(q, k, v, predicate(at[:, None], at))
+
+
+@pytest.mark.parametrize(("lowest", "highest", "predicate"), BANDS)
+def test_a_band_becomes_arithmetic(inputs, lowest, highest, predicate):
+    [call] = check(partial(masked_by, predicate), *inputs, attention=1).calls("_attention")
+    assert call.args[5:8] == (lowest, highest, None)
+
+
+@pytest.mark.parametrize("predicate", NOT_BANDS)
+def test_any_other_mask_is_planned(inputs, predicate):
+    assert check(partial(masked_by, predicate), *inputs, attention=1).calls("_attention_plan")
+
+
+def test_a_mask_written_after_it_was_made(inputs):
+    def predicate(q, k):
+        mask = ones(q, k).tril()
+        mask[:, 9] = True
+        return mask
+
+    check(partial(masked_by, predicate), *inputs, attention=1)
+
+
+def test_layers_share_a_plan_until_the_mask_changes(inputs):
+    def layers(q, k, v, mask):
+        return sdpa(sdpa(sdpa(q, k, v, mask[0, 0]), k, v, mask), k, v, mask)
+
+    def changing(q, k, v, mask):
+        q = sdpa(q, k, v, mask)
+        mask[0] = True
+        return sdpa(q, k, v, mask)
+
+    assert len(check(layers, *inputs, attention=3).calls("_attention_plan")) == 2
+    assert len(check(changing, *inputs, attention=2).calls("_attention_plan")) == 2
+
+
+def v_changed_on_the_way(q, k, v, m):
+    weights = (q @ k.mT).softmax(-1)
+    k.zero_()
+    return weights @ v
+
+
+@pytest.mark.parametrize(
+    ("reason", "function"),
+    [
+        ("not over the keys", lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v),
+        ("drop output_attentions", lambda q, k, v, m: (p := (q @ k.mT).softmax(-1), p @ v)),
+        ("read elsewhere", lambda q, k, v, m: (s := q @ k.mT, attend(s, v))),
+        ("other than a constant", lambda q, k, v, m: attend(q @ k.mT * v, v)),
+        ("scaled after a mask", lambda q, k, v, m: attend((q @ k.mT + v) * 0.5, v)),
+        ("fills with -5", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -5.0), v)),
+        ("beside another mask", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -1e9) + v, v)),
+        ("larger than its scores", lambda q, k, v, m: attend(q[:1] @ k[:1].mT + v, v)),
+        ("another head size", lambda q, k, v, m: sdpa(q, k, v[..., :8])),
+        ("broadcast", lambda q, k, v, m: attend(q @ k[:1].mT, v[:1])),
+        ("head size is 272", lambda q, k, v, m: sdpa(*(x.repeat(1, 1, 1, 17) for x in (q, k, v)))),
+        ("5 axes", lambda q, k, v, m: sdpa(q[None], k[None], v[None])),
+        ("wider type", lambda q, k, v, m: attend(q @ k.mT, v.half())),
+        ("changed in place", v_changed_on_the_way),
+        ("dropout", lambda q, k, v, m: sdpa(q, k, v * 0, dropout_p=0.5)),
+        ("dropout", lambda q, k, v, m: dropout((q @ k.mT).softmax(-1), 0.5) @ (v * 0)),
+    ],
+)
+def test_near_misses(inputs, reason, function):
+    check(function, *inputs, skipped=reason)
+
+
+def written_through_a_reshape(q, k, v, m):
+    y = attend(q @ k.mT, v)
+    merged = y.transpose(1, 2).reshape(SIZE, SIZE, -1)
+    merged[0] = 0
+    return y + 1, merged
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, m: attend(q @ k.mT, v).view(-1, SIZE),
+        lambda q, k, v, m: attend(q @ k.mT, v).as_strided((50,), (7,)) + 1,
+        lambda q, k, v, m: attend(q @ k.mT, v).sin(),
+        written_through_a_reshape,
+    ],
+)
+def test_code_that_relies_on_the_old_strides(inputs, function):
+    check(function, *inputs, attention=1)
+
+
+def test_merging_the_heads_costs_no_copy(inputs):
+    graph = check(lambda q, k, v, m: attend(q @ k.mT, v).transpose(1, 2).reshape(SIZE, SIZE, -1), *inputs, attention=1)
+    assert not graph.calls("contiguous")

@@ -1,0 +1,199 @@
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import fusedops
+from fusedops import backend, patterns
+from tests.rewrite.harness import check
+from tests.rewrite.models import batch, build, counts
+
+
+def block(x, w):
+    return F.layer_norm(F.gelu(F.linear(x, w)) + x, [16], w[0])
+
+
+@pytest.fixture
+def inputs():
+    return torch.randn(5, 16), torch.randn(16, 16)
+
+
+def ops_run(function, inputs, reference=block, **settings):
+    """Compiles afresh, checks the result, and names the ops of ours that ran."""
+    torch.compiler.reset()
+    compiled = torch.compile(function, **{"backend": "fusedops"} | settings)
+    compiled(*inputs)
+    with torch.profiler.profile() as profile:
+        result = compiled(*inputs)
+    torch.testing.assert_close(result, reference(*inputs))
+    return {event.name.removeprefix("fusedops::") for event in profile.events() if "fusedops::" in event.name}
+
+
+def test_the_backend_needs_no_import(tmp_path):
+    program = """
+import sys, torch
+norm = torch.compile(torch.nn.LayerNorm(8), backend="fusedops")
+with torch.no_grad():
+    print(norm(torch.arange(8.0)).shape, "fusedops.patterns" in sys.modules, "transformers" in sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "torch.Size([8]) True False\n", result.stderr
+
+
+def test_caches_never_give_another_settings_code(inputs):
+    for _ in range(2):
+        counters.clear()
+        assert ops_run(block, inputs, backend="inductor") == set()
+        assert ops_run(block, inputs) == {"_linear", "_norm"}
+        assert ops_run(block, inputs, options={"disable": ["norm"]}) == {"_linear"}
+        assert ops_run(block, inputs, options={"disable": ["norm", "linear"]}, dynamic=False) == set()
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 4
+
+
+def test_a_change_to_our_source_misses_the_caches(inputs, monkeypatch, tmp_path):
+    ops_run(block, inputs)
+    monkeypatch.setattr(backend, "source_digest", lambda: f"{tmp_path} {torch.seed()}")
+    counters.clear()
+    ops_run(block, inputs)
+    assert (counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]) == (0, 0)
+
+
+def test_constants_are_part_of_the_cache_key(inputs):
+    for values in ([2.0], [3.0], [2.0] * 16, [3.0] * 16):
+
+        def scaled(x, w, values=tuple(values)):
+            return block(x, w) * torch.tensor(values)
+
+        assert ops_run(scaled, inputs, scaled) == {"_linear", "_norm"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"mode": "max-autotune-no-cudagraphs"}, {"options": {"mode": "max-autotune-no-cudagraphs", "cpp.threads": 1}}],
+)
+def test_modes_and_options_reach_inductor(inputs, monkeypatch, settings):
+    seen, compile_fx = {}, backend.compile_fx
+    monkeypatch.setattr(backend, "compile_fx", lambda *a, **k: seen.update(k["config_patches"]) or compile_fx(*a, **k))
+    assert ops_run(block, inputs, **settings) == {"_linear", "_norm"}
+    assert seen["max_autotune"] and seen.get("cpp.threads") == settings.get("options", {}).get("cpp.threads")
+
+
+def test_the_users_own_pass_still_runs(inputs):
+    graphs = []
+    with torch._inductor.config.patch(pre_grad_custom_pass=lambda graph: graphs.append(graph)):
+        assert ops_run(block, inputs) == {"_linear", "_norm"}
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"disable": ["softmax"]}, "must be a list from attention, norm, rotary, linear"),
+        ({"disable": "norm"}, "must be a list"),
+        ({"disabel": []}, "'disabel' is neither"),
+        ({"mode": "fastest"}, "mode=fastest"),
+        ({"skip_padding": True}, "skip_padding is not available"),
+    ],
+)
+def test_bad_options(inputs, options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(block, backend="fusedops", options=options)(*inputs)
+
+
+def warnings_of(function, *calls):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [function(*arguments) for arguments in calls]
+    return results, [str(warning.message) for warning in caught if "fusedops" in str(warning.message)]
+
+
+def test_nothing_to_fuse_warns_once():
+    compiled = torch.compile(lambda x: x.sin() + 1, backend="fusedops", dynamic=False)
+    _, [message] = warnings_of(compiled, [torch.ones(3)], [torch.ones(4)])
+    assert "fused nothing" in message and "holds no attention" in message
+
+
+def test_graph_breaks_lose_no_fusion_and_do_not_warn(inputs):
+    def broken(x, w):
+        x = x + 1
+        torch._dynamo.graph_break()
+        x = block(x, w)
+        torch._dynamo.graph_break()
+        return x * 2
+
+    assert warnings_of(lambda: ops_run(broken, inputs, broken), []) == ([{"_linear", "_norm"}], [])
+    assert fusedops.explain(broken, *inputs).fused == {"attention": 0, "norm": 1, "rotary": 0, "linear": 1}
+
+
+def test_a_graph_that_needs_a_gradient_is_left_to_inductor(inputs):
+    x, w = inputs
+    with torch.enable_grad():
+        [y], [message] = warnings_of(torch.compile(block, backend="fusedops"), [x, w.requires_grad_()])
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), w) for each in (y, block(x, w))))
+        report = fusedops.explain(block, x, w)
+    assert "needs a gradient" in message and "needs a gradient" in str(report) and not any(report.fused.values())
+
+
+def test_a_fault_in_the_rewrite_leaves_the_graph_whole(inputs, monkeypatch):
+    monkeypatch.setattr(patterns.linear, "activation_of", lambda _: 1 / 0)
+    with pytest.warns(patterns.driver.RewriteFailed, match="ZeroDivisionError"):
+        assert ops_run(block, inputs) == set()
+
+
+def with_cond(x, w):
+    return block(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), w)
+
+
+def with_checkpoint(x, w):
+    return block(checkpoint(torch.sin, x, use_reentrant=False), w)
+
+
+def with_modes(x, w):
+    with torch.inference_mode(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        x = x.sin()
+    with torch.autocast("cpu"):
+        x = (x @ w).float()
+    return block(x, w)
+
+
+def with_data_dependent_rows(x, w):
+    return block(x[x[:, 0] > 0], w) * (x[0, 0] > 0).sum().item()
+
+
+@pytest.mark.parametrize("function", [with_cond, with_checkpoint, with_modes, with_data_dependent_rows])
+def test_what_surrounds_the_patterns_survives(inputs, function):
+    assert ops_run(function, inputs, function, fullgraph=True) == {"_linear", "_norm"}
+
+
+def test_random_numbers_are_drawn_as_before(inputs):
+    def noisy(x, w):
+        torch.rand(3)
+        return block(x, w) * (torch.rand(3).sum() >= 0)
+
+    assert len(check(noisy, *inputs, norm=1, linear=1).calls("rand")) == 2
+
+
+def test_explain_places_each_near_miss():
+    model = build("bert", "cpu", attn_implementation="eager")
+    report = fusedops.explain(model, **batch("cpu"), output_attentions=True, options={"disable": ["linear"]})
+    assert report.fused == counts("bert") | {"attention": 0, "linear": 0}
+    assert [miss.module for miss in report.skipped] == [f"encoder.layer.{i}.attention.self" for i in range(2)]
+    assert all("modeling_bert.py:" in miss.source and miss.family == "attention" for miss in report.skipped)
+    assert str(report).splitlines()[:6] == [
+        "family     fused  skipped",
+        "attention      0        2",
+        "norm           5        0",
+        "rotary         0        0",
+        "linear         0        0",
+        "skipped 2 attention: the attention weights or scores are read elsewhere too: drop output_attentions",
+    ]
+
+
+def test_explain_can_be_called_again_and_again(inputs):
+    compiled = torch.compile(torch.nn.LayerNorm(16), backend="fusedops")
+    assert [fusedops.explain(compiled, inputs[0]).fused["norm"] for _ in range(12)] == [1] * 12

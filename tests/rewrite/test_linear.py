@@ -1,0 +1,125 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.rewrite.harness import check
+from tests.tensors import random
+
+
+@pytest.fixture
+def inputs(device):
+    make = partial(random, device=device, dtype=torch.float32)
+    return make(16, 16, 16), make(16, 16, scale=0.4), make(16), make(16, 16, scale=0.25)
+
+
+def tanh_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * torch.pow(x, 3.0))))
+
+
+ACTIVATIONS = [
+    ("relu", F.relu),
+    ("relu", partial(F.relu, inplace=True)),
+    ("gelu", F.gelu),
+    ("gelu", lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2)))),
+    ("gelu_tanh", partial(F.gelu, approximate="tanh")),
+    ("gelu_tanh", tanh_gelu),
+    ("gelu_tanh", lambda x: (torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x)) + 1) * x / 2),
+    ("silu", F.silu),
+    ("silu", lambda x: torch.sigmoid(x) * x),
+]
+
+
+@pytest.mark.parametrize(("name", "activation"), ACTIVATIONS)
+def test_activations(inputs, dtype, name, activation):
+    graph = check(lambda x, w, b, _: activation(F.linear(x, w, b)), *(x.to(dtype) for x in inputs), linear=1)
+    assert graph.calls("_linear")[0].args[3] == name
+    assert not graph.calls("linear") and not graph.calls("mul")
+
+
+def halves(x, w, b, u, gate):
+    parts = F.linear(x, torch.cat([w, u]), torch.cat([b, -b])).chunk(2, -1)
+    return F.silu(parts[gate]) * parts[1 - gate]
+
+
+PRODUCTS = {
+    "addmm": lambda x, w, b, u: tanh_gelu(torch.addmm(b, x.view(-1, x.shape[-1]), w).view(x.shape)),
+    "matmul and add": lambda x, w, b, u: F.gelu(x @ w + b),
+    "transposed weight": lambda x, w, b, u: F.gelu(b + x @ w.T),
+    "gated": lambda x, w, b, u: F.silu(F.linear(x, w)) * F.linear(x, u),
+    "gated with biases, up first": lambda x, w, b, u: F.linear(x, u, -b) * F.gelu(F.linear(x, w, b)),
+    "gated in two layouts": lambda x, w, b, u: F.silu(F.linear(x, w)) * (x @ u),
+    "first half gates": partial(halves, gate=0),
+    "second half gates": partial(halves, gate=1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(inputs, name, dynamic):
+    graph = check(PRODUCTS[name], *inputs, linear=1, dynamic=dynamic)
+    assert not any(graph.calls(op) for op in ("linear", "addmm", "matmul"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b, u: F.silu(F.linear(x, w)) * F.linear(x * 2, u),
+        lambda x, w, b, u: F.silu(F.linear(x, w)) * F.linear(x, u[:1]),
+        lambda x, w, b, u: F.silu(F.linear(x, w)) * F.linear(x, u).transpose(1, 2),
+        lambda x, w, b, u: (up := F.linear(x, u), F.silu(F.linear(x, w)) * up),
+        lambda x, w, b, u: (gate := F.silu(F.linear(x, w)), gate * F.linear(x, u)),
+        lambda x, w, b, u: F.relu(F.linear(x, w)) ** 2,
+    ],
+)
+def test_what_is_not_a_gate_stays_outside(inputs, function):
+    assert len(check(function, *inputs, linear=1).calls("_linear")[0].args) == 4
+
+
+def input_changed_on_the_way(x, w, b, u):
+    h = F.linear(x, w, b)
+    x.zero_()
+    return F.gelu(h)
+
+
+@pytest.mark.parametrize(
+    ("reason", "function"),
+    [
+        ("read elsewhere", lambda x, w, b, u: (h := F.linear(x, w, b), F.gelu(h))),
+        ("read elsewhere", lambda x, w, b, u: F.gelu(h := F.linear(x, w, b)) + h),
+        ("none of", lambda x, w, b, u: tanh_gelu(F.linear(x, w, b), cubic=0.0447)),
+        ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * torch.sigmoid(1.702 * h)),
+        ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * 0.5 * (1 + torch.erf(h / 1.41421))),
+        ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, alpha=2))),
+        ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, beta=0.5))),
+        ("its bias", lambda x, w, b, u: F.gelu(torch.addmm(u, x[0], w))),
+        ("its bias", lambda x, w, b, u: F.gelu(torch.addmm(b[:, None], x[0], w))),
+        ("changed in place", input_changed_on_the_way),
+        ("another type", lambda x, w, b, u: F.gelu(F.linear(x.bfloat16(), w.bfloat16()).float())),
+    ],
+)
+def test_near_misses(inputs, reason, function):
+    check(function, *inputs, skipped=reason)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b, u: torch.tanh(F.linear(x, w, b)),
+        lambda x, w, b, u: F.gelu(x @ w + b[:, None]),
+        lambda x, w, b, u: F.gelu(F.linear(x, w, b) + b),
+        lambda x, w, b, u: F.gelu(x @ x),
+        lambda x, w, b, u: F.gelu(F.linear(x, w) * 2),
+        lambda x, w, b, u: F.silu((h := F.linear(x, w))[:8]) * h[8:],
+    ],
+)
+def test_other_formulas_are_left_alone(inputs, function):
+    check(function, *inputs)
+
+
+def test_autocast(inputs, device):
+    with torch.autocast(device, torch.bfloat16):
+        check(PRODUCTS["gated with biases, up first"], *inputs, linear=1)
+        check(PRODUCTS["addmm"], *inputs, linear=1)

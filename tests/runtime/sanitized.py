@@ -1,0 +1,39 @@
+"""A small call of each kernel, with ragged edges everywhere. test_sanitizer.py runs it under compute-sanitizer."""
+
+import torch
+
+import fusedops
+from tests.tensors import offsets, runs_attention
+
+
+def make(*shape, dtype=torch.float16):
+    return torch.randn(shape).to("cuda", dtype)
+
+
+def main():
+    mask, ends = (torch.rand(1, 1, 131, 203) > 0.3).cuda(), offsets([70, 0, 131], "cuda")
+    bad = torch.tensor([-9, 2**31 - 1, 5, 900], dtype=torch.int32).cuda()
+    for dim, dtype in [(40, torch.float16), (128, torch.float16), (40, torch.float32)]:
+        if runs_attention("cuda", dtype):
+            q, k, packed = (make(*shape, dim, dtype=dtype) for shape in [(1, 2, 131), (1, 1, 203), (210, 2)])
+            fusedops.attention(q, k, k, mask, causal=True)
+            fusedops.attention(q, k, k, bias=make(131, 203))
+            for query_ends, key_ends in [(ends, ends), (ends, bad)]:
+                fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, 131, 131)
+            fusedops.attention_varlen(packed, packed, packed, bad, ends, 131, 131)
+    many = make(50, 3, 200, 64)
+    fusedops.attention(many, many, many)
+    for width in (72, 2056, 17001):
+        fusedops.add_layer_norm(make(5, width), make(5, width), make(width), make(width))
+    for pairs in (16, 5):
+        fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
+    for rows, columns in [(70, 136), (70, 133), (2200, 2056)]:
+        x, weight = make(rows, 72), make(columns, 72)
+        fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
+        fusedops.gated_linear(x, weight, weight)
+    torch.cuda.synchronize()
+    print("finished")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Every kernel compiles for every target, with no GPU."""
+
+import re
+
+import pytest
+
+from fusedops import _native
+from tests.runtime.nvrtc import WHEELS, compiler
+
+CAPABILITIES = [75, 80, 86, 89, 90, 100, 120]
+KERNELS = ["attention_hopper", "attention_ampere", "attention_plan", "norm", "rotary", "linear_hopper", "linear_epilogue"]
+
+
+def variants(capability, kernel):
+    catalog = _native.catalog(_native.Card.typical(capability))
+    return [variant for variant in catalog if variant.name.startswith(f"fusedops_{kernel} ")]
+
+
+@pytest.mark.parametrize("major", WHEELS)
+@pytest.mark.parametrize(
+    ("capability", "kernel"), [(c, kernel) for c in CAPABILITIES for kernel in KERNELS if c == 90 or "hopper" not in kernel]
+)
+def test_no_error_serialised_wgmma_or_hot_spill(major, capability, kernel):
+    card, target = _native.Card.typical(capability), compiler(major).target_for(capability)
+    assert target == f"sm_{capability}{'a' * (capability == 90)}"
+    assert variants(capability, kernel)
+    for variant in variants(capability, kernel):
+        log = compiler(major).log(variant.source(card), target)
+        assert not re.search(r"warning|C75\d\d", log), f"{variant.name}\n{log}"
+        local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups()
+        assert not variant.hot or local_bytes == ("0", "0"), f"{variant.name}\n{log}"
+        assert variant.shared_bytes <= card.shared_bytes, variant.name
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_list_of_kernels_is_complete(capability):
+    listed = sum(len(variants(capability, kernel)) for kernel in KERNELS if capability == 90 or "hopper" not in kernel)
+    assert listed == len(_native.catalog(_native.Card.typical(capability)))
+
+
+def test_a_card_newer_than_the_compiler_gets_the_nearest_target():
+    assert [compiler(12).target_for(capability) for capability in (121, 110, 150)] == ["sm_120", "compute_101", "compute_120"]
+    [variant, *_] = variants(150, "norm")
+    assert "warning" not in compiler(12).log(variant.source(_native.Card.typical(150)), "compute_120")
+
+
+def test_a_compile_error_shows_the_compilers_words():
+    with pytest.raises(RuntimeError, match=r"(?s)failed to compile a kernel for sm_80.*missing.* is undefined"):
+        compiler(13).log("__global__ void kernel() { missing(); }", "sm_80")
+
+
+def test_a_missing_nvrtc_is_named(tmp_path):
+    with pytest.raises(RuntimeError, match="cannot open NVRTC"):
+        _native.Compiler(str(tmp_path / "libnvrtc.so.13"))

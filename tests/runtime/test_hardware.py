@@ -1,0 +1,77 @@
+"""Other processors and cards than the one at hand."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusedops import _native
+from fusedops.patterns import edit
+
+INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(_native.cpu_instruction_set())])
+def test_narrower_instruction_sets(name):
+    chosen = python("-c", "import fusedops; print(fusedops._native.cpu_instruction_set())", FUSEDOPS_CPU=name)
+    assert chosen.stdout == f"{name}\n"
+    selection = "test_properties or 16_bit or value_by_value or infinity or softcap or constant_row"
+    result = python("-m", "pytest", "tests/ops", "-q", "-m", "not gpu", "-k", selection, FUSEDOPS_CPU=name)
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_an_unknown_instruction_set_is_refused():
+    result = python("-c", "import torch, fusedops; fusedops.rms_norm(torch.ones(4), None)", FUSEDOPS_CPU="mmx")
+    assert "FUSEDOPS_CPU is 'mmx', but this processor runs portable" in result.stderr
+
+
+def test_cards_before_turing_are_refused():
+    with pytest.raises(RuntimeError, match=r"compute capability 7\.5 \(Turing\) or later, and this card has 7\.0"):
+        _native.Card.typical(70)
+
+
+def test_turing_runs_attention_in_fp16_only():
+    turing, ampere = _native.Card.typical(75), _native.Card.typical(80)
+    assert turing.attention_obstacle("float16") is None
+    for dtype in ("bfloat16", "float32"):
+        assert turing.attention_obstacle(dtype).startswith(dtype) and ampere.attention_obstacle(dtype) is None
+
+
+def test_a_rocm_build_is_refused(tmp_path):
+    library = tmp_path / "libtorch_hip.so"
+    subprocess.run(["c++", "-shared", "-xc++", os.devnull, f"-Wl,-soname,{library.name}", "-o", library], check=True)
+    result = python("-c", f"import ctypes, fusedops; ctypes.CDLL('{library}'); fusedops._native.Card.of_device(0)")
+    assert "this torch is a ROCm build" in result.stderr
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_we_cannot_use_gets_an_error_from_a_call_and_a_warning_from_the_backend():
+    program = """
+import torch, fusedops
+x = torch.randn(4, 8, device="cuda")
+print(torch.compile(torch.rms_norm, backend="fusedops")(x, [8]).allclose(torch.rms_norm(x, [8]), atol=1e-5))
+fusedops.rms_norm(x, None)
+"""
+    result = python("-c", program, FUSEDOPS_ARCH="sm60")
+    assert result.stdout == "True\n" and result.stderr.count("UserWarning: fusedops fused nothing") == 1
+    assert "RuntimeError: fusedops: FUSEDOPS_ARCH is 'sm60'" in result.stderr
+
+
+@torch.no_grad()
+def test_the_rewrite_leaves_what_the_card_cannot_run(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(edit, "card_of", lambda _: _native.Card.typical(75))
+    attention, q = torch.nn.functional.scaled_dot_product_attention, torch.randn(1, 2, 9, 16)
+    with warnings.catch_warnings(record=True) as caught:
+        torch.testing.assert_close(torch.compile(lambda q: attention(q, q, q), backend="fusedops")(q), attention(q, q, q))
+    assert ["float32 attention needs an Ampere" in str(w.message) for w in caught if "fusedops" in str(w.message)] == [True]

@@ -1,0 +1,48 @@
+"""Random inputs, and the awkward layouts that they can have."""
+
+import itertools
+
+import pytest
+import torch
+
+from fusedops import _native
+
+
+def random(*shape, device, dtype, scale=1.0):
+    return (torch.randn(shape, device=device) * scale).to(dtype)
+
+
+def _off_alignment(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def _sliced(x):
+    return x.new_empty(*x.shape[:-1], 3 * x.shape[-1]).narrow(-1, x.shape[-1], x.shape[-1]).copy_(x)
+
+
+def _transposed(first, second):
+    return lambda x: x.transpose(first, second).contiguous().transpose(first, second) if x.dim() >= -first else x
+
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "sliced": _sliced,
+    "off alignment": _off_alignment,
+    "every other": lambda x: torch.stack([x, x], -1)[..., 0],
+    "last axes swapped": _transposed(-2, -1),
+    "middle axes swapped": _transposed(-3, -2),
+    "stride 0": lambda x: x[:1].expand_as(x),
+}
+
+
+def offsets(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def runs_attention(device, dtype):
+    return device == "cpu" or not _native.Card.of_device(0).attention_obstacle(str(dtype).removeprefix("torch."))
+
+
+def need_attention(device, dtype):
+    if not runs_attention(device, dtype):
+        pytest.skip(f"this card has no {dtype} attention")
