@@ -88,7 +88,7 @@ def ninja_file(torch: Path, module: str) -> str:
     )
 
 
-class NinjaBuild(build_ext):
+class NinjaBuild(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         if sys.platform != "linux":
             raise SystemExit("fusedops builds on Linux only")

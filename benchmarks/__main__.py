@@ -33,7 +33,11 @@ def main() -> int:
     results: list[Result] = []
     for suite in arguments.suites:
         is_models = suite == "models"
-        new = list(models.run(names, arguments.settings, device, arguments.at_once) if is_models else kernels.run(suite, device))
+        new = list(
+            models.run(names, arguments.settings, device, arguments.at_once)
+            if is_models
+            else kernels.run(suite, device)
+        )
         if new:
             print(f"\n{describe(new)}", flush=True)
         results += new

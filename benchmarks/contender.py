@@ -92,6 +92,9 @@ def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) 
     if workload.job == "decode":
         logits = exact(result.sequences[:CHECKED_SAMPLES, :-1], logits_to_keep=1).logits[:, 0]
         return relative_error(result.logits[-1][:CHECKED_SAMPLES], logits)
-    few = {name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES] for name, x in inputs.items()}
+    few = {
+        name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES]
+        for name, x in inputs.items()
+    }
     real = few["attention_mask"].bool() if "attention_mask" in few else ...
     return relative_error(result[:CHECKED_SAMPLES][real], exact(**few)[0][real])

@@ -1,7 +1,7 @@
 """Each kernel beside its fastest peers."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 @dataclass
 class Case:
     name: str
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     ours: Function
     reference: Function  # plain PyTorch, in any type
     peers: dict[str, Function]
@@ -130,20 +130,30 @@ def norm(gpu: bool) -> Iterator[Case]:
         for plain, adds in itertools.product((layer_norm, rms_norm), (True, False)):
             name, reference = "add_" * adds + plain.__name__, adding(plain) if adds else plain
             shapes = [(rows, width)] * (1 + adds) + 2 * [(width,)]
-            yield Case(f"{name} {rows} x {width}", shapes, getattr(fusedops, name), reference, {"Inductor": inductor(reference)})
+            yield Case(
+                f"{name} {rows} x {width}",
+                shapes,
+                getattr(fusedops, name),
+                reference,
+                {"Inductor": inductor(reference)},
+            )
 
 
 def rotary(gpu: bool) -> Iterator[Case]:
     def plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
         return [torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in (q.chunk(2, -1), k.chunk(2, -1))]
 
-    for batch, length, heads, kv_heads, dim in [(4, 2048, 32, 8, 64), (16, 1024, 16, 8, 128)] if gpu else [(1, 512, 9, 3, 64)]:
+    for batch, length, heads, kv_heads, dim in (
+        [(4, 2048, 32, 8, 64), (16, 1024, 16, 8, 128)] if gpu else [(1, 512, 9, 3, 64)]
+    ):
         shapes = [(batch, length, heads, dim), (batch, length, kv_heads, dim)] + 2 * [(1, length, 1, dim // 2)]
         name = f"{batch} x {length}, {heads} + {kv_heads} heads of {dim}"
-        yield Case(name, list(shapes), fusedops.rotary, plain, {"Inductor": inductor(plain)})
+        yield Case(name, shapes, fusedops.rotary, plain, {"Inductor": inductor(plain)})
 
 
-SUITES = {suite.__name__.replace("_", "-"): suite for suite in (attention, attention_fp32, varlen, linear, norm, rotary)}
+SUITES = {
+    suite.__name__.replace("_", "-"): suite for suite in (attention, attention_fp32, varlen, linear, norm, rotary)
+}
 
 
 @torch.no_grad()
@@ -162,7 +172,7 @@ def _measure(suite: str, case: Case, device: torch.device) -> Result:
     sets, contenders = input_sets(make), case.peers | {"fusedops": case.ours}
     exact = tree_leaves(case.reference(*(case.sample(x).double() for x in sets[0])))
     results = {name: tree_leaves(function(*sets[0])) for name, function in contenders.items()}
-    errors = {name: max(map(relative_error, map(case.sample, each), exact)) for name, each in results.items()}
+    errors = {name: sum(map(relative_error, map(case.sample, each), exact)) for name, each in results.items()}
 
     if case.operations:
         times = microseconds(contenders | case.yardsticks, sets)
@@ -173,7 +183,10 @@ def _measure(suite: str, case: Case, device: torch.device) -> Result:
         sets = [[*inputs, torch.randn(count, device=device, dtype=dtype)] for inputs in sets]
         timed = {name: partial(_without_last, function) for name, function in contenders.items()}
         times = microseconds(timed | {"copy": lambda *inputs: inputs[-1].clone()}, sets)
-        rates = {"TB/s": 2 * count * dtype.itemsize / times["fusedops"] / 1e6, "of copy": times["copy"] / times["fusedops"]}
+        rates = {
+            "TB/s": 2 * count * dtype.itemsize / times["fusedops"] / 1e6,
+            "of copy": times["copy"] / times["fusedops"],
+        }
     allowed = 2 * min(errors[name] for name in case.peers) + torch.finfo(dtype).eps / 2
     return Result(suite, case.name, "us", times, errors, allowed, {"rates": rates})
 

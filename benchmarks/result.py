@@ -18,7 +18,9 @@ class Result:
     case: str
     unit: str
     times: dict[str, float]
-    errors: dict[str, float]  # against a wider type; a contender without one is a yardstick that computes something else
+    errors: dict[
+        str, float
+    ]  # against a wider type; a contender without one is a yardstick that computes something else
     allowed_error: float
     notes: dict[str, Any] = field(default_factory=dict)
 
@@ -31,7 +33,9 @@ class Result:
     @property
     def speedup(self) -> float:
         """Our best time over the fastest peer's that computes the same thing."""
-        best = [min((self.times[n] for n in self.errors if is_ours(n) == side), default=float("nan")) for side in (0, 1)]
+        best = [
+            min((self.times[n] for n in self.errors if is_ours(n) == side), default=float("nan")) for side in (0, 1)
+        ]
         return best[0] / best[1]
 
 
@@ -39,12 +43,26 @@ def describe(results: Sequence[Result]) -> str:
     """A table of one suite's results."""
     names = list(dict.fromkeys(name for result in results for name in result.times))
     rates = list(dict.fromkeys(key for result in results for key in result.notes.get("rates", ())))
-    rows: list[Sequence[object]] = [(f"{results[0].suite} ({results[0].unit})", *names, *rates, "speed-up", "error", "check")]
+    rows: list[Sequence[object]] = [
+        (f"{results[0].suite} ({results[0].unit})", *names, *rates, "speed-up", "error", "check")
+    ]
     for result in results:
-        times = [f"{result.times[name]:.{2 if result.times[name] < 100 else 0}f}" if name in result.times else "" for name in names]
+        times = [
+            f"{result.times[name]:.{2 if result.times[name] < 100 else 0}f}" if name in result.times else ""
+            for name in names
+        ]
         figures = [f"{result.notes['rates'][key]:.3g}" for key in rates]
         error = max((error for name, error in result.errors.items() if is_ours(name)), default=float("nan"))
-        rows.append((result.case, *times, *figures, f"{result.speedup:.2f}x", f"{error:.1e}", "ok" if result.accurate else "FAILED"))
+        rows.append(
+            (
+                result.case,
+                *times,
+                *figures,
+                f"{result.speedup:.2f}x",
+                f"{error:.1e}",
+                "ok" if result.accurate else "FAILED",
+            )
+        )
     mean = statistics.geometric_mean(result.speedup for result in results)
     failures = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
     return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *failures])

@@ -30,8 +30,10 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("arch", &Card::arch)
       .def_readonly("shared_bytes", &Card::shared_bytes)
       .def("attention_obstacle", [](const Card& card, const std::string& dtype) {
-        return attention_obstacle(
-            dtype == "float32" ? Dtype::kFloat32 : dtype == "float16" ? Dtype::kFloat16 : Dtype::kBFloat16, card);
+        return attention_obstacle(dtype == "float32"   ? Dtype::kFloat32
+                                  : dtype == "float16" ? Dtype::kFloat16
+                                                       : Dtype::kBFloat16,
+                                  card);
       });
 
   py::class_<CatalogEntry>(module, "Variant")
@@ -45,7 +47,12 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const std::string&>())
       .def_property_readonly("version", &Compiler::version)
       .def("target_for", &Compiler::target_for)
-      .def("log", [](const Compiler& compiler, const std::string& source, const std::string& target) { return compiler.compile(source, target).log; }, Unlocked())
+      .def(
+          "log",
+          [](const Compiler& compiler, const std::string& source, const std::string& target) {
+            return compiler.compile(source, target).log;
+          },
+          Unlocked())
       .def("cached_image", [](const Compiler& compiler, const std::string& source, const std::string& target) {
         return py::bytes(cached_image(compiler, source, target));
       });

@@ -95,8 +95,9 @@ class Backend:
             torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
 
     def _warn_once(self, module: GraphModule, report: Report) -> None:
-        frame = torch._guards.TracingContext.get_traced_code()[0]
-        broken_off = module.compile_subgraph_reason.graph_break or frame.co_name.startswith("torch_dynamo_resume")
+        frame = torch._guards.TracingContext.get().traced_code[0]
+        ending: Any = module.compile_subgraph_reason
+        broken_off = ending.graph_break or frame.co_name.startswith("torch_dynamo_resume")
         if report.skipped:
             reason = Counter(map(str, report.skipped)).most_common(1)[0][0]
         elif broken_off:

@@ -15,7 +15,9 @@ def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     return model(*args, **kwargs)
 
 
-def explain(model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> Report:
+def explain(
+    model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
     """Reports what `torch.compile(model, backend="fusedops", options=options)` does on these arguments.
 
     The model runs once, eagerly, under the caller's gradient and autocast modes. Print the report for a table.

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_cast, is_plain, number
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_cast, is_plain, number, packet
 from fusedops.patterns.refusal import NoMatch, require
 
 # Constants that agree to fp32's precision are the same constant.
@@ -101,7 +101,7 @@ def _formula(node: Node, known: Mapping[Node, Formula]) -> Formula:
     if calls(node, aten.gelu):
         return apply("gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu", of(first(node)))
     if calls(node, *FUNCTIONS):
-        return apply(FUNCTIONS[node.target.overloadpacket], of(first(node)))  # type: ignore[union-attr]
+        return apply(FUNCTIONS[packet(node)], of(first(node)))
     if calls(node, aten.add) and is_plain(node):
         return of(node.args[0]) + of(node.args[1])
     if calls(node, aten.mul):

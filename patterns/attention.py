@@ -99,7 +99,10 @@ def _unscaled(node: Any) -> tuple[Node, float]:
 
 def _transposed(edit: Edit, node: Node) -> Node:
     rank = value(node).dim()
-    if calls(node, aten.transpose) and {arguments(node)[name] % rank for name in ("dim0", "dim1")} == {rank - 2, rank - 1}:
+    if calls(node, aten.transpose) and {arguments(node)[name] % rank for name in ("dim0", "dim1")} == {
+        rank - 2,
+        rank - 1,
+    }:
         return before_widening(first(node))
     return before_widening(first(node)) if calls(node, aten.mT) else edit.emit(aten.transpose.int, node, -2, -1)
 

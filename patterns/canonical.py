@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusedops.patterns.layout import evaluate, same_layout
-from fusedops.patterns.nodes import CASTS, arguments, aten, calls, first, is_tensor, number, size_nodes, value
+from fusedops.patterns.nodes import CASTS, arguments, aten, calls, first, is_tensor, number, packet, size_nodes, value
 from fusedops.patterns.writes import Writes, storages
 
 OUT_OF_PLACE = {
@@ -55,7 +55,7 @@ def _undo_private_writes(graph: Graph) -> None:
         earlier = [alias for storage in storages(node) for alias in sharing[storage] if alias < node]
         if any(alias.op != "call_function" or any(user > node for user in alias.users) for alias in earlier):
             continue
-        target = getattr(OUT_OF_PLACE[node.target.overloadpacket], node.target._overloadname)
+        target = getattr(OUT_OF_PLACE[packet(node)], str(node.target).rpartition(".")[2])
         result = evaluate(target, node.args, node.kwargs)
         if result.dtype == value(node).dtype and same_layout(result, value(node)):
             node.target = target

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from fusedops.report import NearMiss, Report
 Pattern = Callable[[Edit, Node], None]
 
 # Each pattern starts from one op, its anchor. Attention goes first, so that rotary can swallow the casts it leaves.
-PATTERNS: dict[str, dict[Any, Pattern]] = {
+PATTERNS: dict[str, Mapping[Any, Pattern]] = {
     "attention": attention.PATTERNS,
     "rotary": rotary.PATTERNS,
     "norm": norm.PATTERNS,

@@ -123,14 +123,18 @@ class Edit:
     def item(self, node: Node, index: int) -> Node:
         return self.emit(operator.getitem, node, index)
 
-    def replace(self, results: Mapping[Node, Node], private: Collection[Node] = (), shared: Refusal | None = None) -> None:
+    def replace(
+        self, results: Mapping[Node, Node], private: Collection[Node] = (), shared: Refusal | None = None
+    ) -> None:
         """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node."""
         if shared and not dying_with(results).issuperset(private):
             raise shared
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
         device = value(self._last).device
         operands = (node.meta.get("val") for node in self._reads)
-        require(all(x.device == device for x in operands if isinstance(x, torch.Tensor)), "its operands are on two devices")
+        require(
+            all(x.device == device for x in operands if isinstance(x, torch.Tensor)), "its operands are on two devices"
+        )
 
         fitted = {old: self._fit(old, new) for old, new in results.items()}
         for old, new in fitted.items():

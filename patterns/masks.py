@@ -6,7 +6,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusedops.patterns.nodes import CASTS, RESHAPES, arguments, aten, calls, first, is_plain, is_tensor, same, value
+from fusedops.patterns.nodes import (
+    CASTS,
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_plain,
+    is_tensor,
+    number,
+    packet,
+    same,
+    value,
+)
 
 QUERY, KEY = -2, -1
 AND = (aten.__and__, aten.bitwise_and, aten.logical_and)
@@ -24,7 +37,9 @@ class Affine:
     slopes: dict[int, int] = field(default_factory=dict)
 
     def plus(self, other: "Affine", sign: int = 1) -> "Affine":
-        slopes = {axis: self.slopes.get(axis, 0) + sign * other.slopes.get(axis, 0) for axis in self.slopes | other.slopes}
+        slopes = {
+            axis: self.slopes.get(axis, 0) + sign * other.slopes.get(axis, 0) for axis in self.slopes | other.slopes
+        }
         return Affine(self.constant + sign * other.constant, {axis: slope for axis, slope in slopes.items() if slope})
 
 
@@ -66,7 +81,9 @@ def _only_adds_leading_axes(node: Node) -> bool:
 def _is_all_true(node: Any) -> bool:
     if not _is_settled(node):
         return False
-    return calls(node, aten.ones, aten.new_ones, aten.ones_like) or (calls(node, aten.full) and node.args[1] == 1)
+    return calls(node, aten.ones, aten.new_ones, aten.ones_like) or (
+        calls(node, aten.full) and number(node.args[1]) == 1
+    )
 
 
 def _conditions(node: Node, truth: bool) -> list[Affine] | None:
@@ -89,8 +106,8 @@ def _conditions(node: Node, truth: bool) -> list[Affine] | None:
             slopes = {axis: slope for axis, slope in ((KEY, 1), (QUERY, -1)) if not same(shape[axis], 1)}
             conditions = [Affine(0).plus(Affine(-diagonal, slopes), 1 if calls(node, aten.triu) else -1)]
     elif calls(node, *COMPARISONS):
-        sign, strict = COMPARISONS[node.target.overloadpacket]  # type: ignore[union-attr]
-        return _compared(*node.args[:2], *((sign, strict) if truth else (-sign, 1 - strict)))
+        sign, strict = COMPARISONS[packet(node)]
+        return _compared(first(node), node.args[1], sign if truth else -sign, strict if truth else 1 - strict)
     return conditions if truth or not conditions else [Affine(-1).plus(conditions[0], -1)]
 
 

@@ -26,7 +26,7 @@ def is_tensor(argument: object) -> TypeGuard[Node]:
 
 def calls(argument: object, *ops: object) -> TypeGuard[Node]:
     """Whether this is a call of any overload of one of the ops."""
-    return isinstance(argument, Node) and getattr(argument.target, "overloadpacket", argument.target) in ops
+    return isinstance(argument, Node) and packet(argument) in ops
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -34,6 +34,11 @@ def arguments(node: Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def packet(node: Node) -> Any:
+    """The op that the node calls, whichever overload."""
+    return getattr(node.target, "overloadpacket", node.target)
 
 
 def first(node: Node) -> Any:
@@ -137,7 +142,7 @@ def channel_range(argument: object) -> tuple[Node, range] | None:
         return None
     if piece:
         widths = [number_of(part.shape[-1]) for part in first(argument).meta["val"]]
-        index = range(len(widths))[argument.args[1]]  # type: ignore[call-overload]
+        index = range(len(widths))[argument.args[1]]  # type: ignore[index]
         return whole, range(sum(widths[:index]), sum(widths[: index + 1]))
     bounds = [number_of(named[name]) if named[name] is not None else None for name in ("start", "end", "step")]
     return whole, range(number_of(value(whole).shape[-1]))[slice(*bounds)]

@@ -88,7 +88,10 @@ class Retraced:
             return _Recorder(module, dict(zip(self.inputs, traced, strict=True))).run()
 
         # The graph may switch gradients or autocast, and leave them so.
-        keep_gradients, keep_autocast = torch.set_grad_enabled(torch.is_grad_enabled()), torch._C._PreserveDispatchKeyGuard()
+        keep_gradients, keep_autocast = (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            torch._C._PreserveDispatchKeyGuard(),
+        )
         with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
         self._spell_out_constants()

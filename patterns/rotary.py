@@ -89,8 +89,8 @@ def _rotation_at(join: Node) -> Rotation:
     if interleaved:
         *leading, pairs, _ = value(join).shape
         expect(calls(joined, *RESHAPES) and same_shape(value(joined).shape, [*leading, 2 * pairs]))
-    read = _by_channel if calls(named["tensors"][0], aten.neg) else _by_pair
-    rotation = read(joined, *named["tensors"], interleaved)
+    left, right = named["tensors"]
+    rotation = (_by_channel if calls(left, aten.neg) else _by_pair)(joined, left, right, interleaved)
 
     x, cos, sin = value(rotation.x), value(rotation.cos), value(rotation.sin)
     for operand in (rotation.x, rotation.cos):

@@ -1,5 +1,6 @@
 """Reads what a graph does to attention's scores between `q @ k.mT` and the softmax."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,7 +108,7 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
 def read_steps(path: list[Node]) -> Scores:
     """Folds the steps into `softcap * tanh(scale * product / softcap)`, then biases and masks."""
     scores, factor, inside_tanh = Scores(), 1.0, None
-    for before, node in zip(path, path[1:], strict=False):
+    for before, node in itertools.pairwise(path):
         other = next((x for x in node.args[:2] if x is not before), None)
         if calls(node, aten.mul, aten.div, aten.tanh):
             require(not scores.biases and not scores.hidings, "its scores are scaled after a mask or a bias")
@@ -123,7 +124,11 @@ def read_steps(path: list[Node]) -> Scores:
             scores.add(other, in_half=value(node).dtype == torch.float16)  # type: ignore[arg-type]
         elif choice := _choice(node):
             hiding = choice[1]
-            require(hiding.fill <= LOW_FILL or _is_half_min(hiding), f"its mask fills with {hiding.fill:g}", "fill with -inf")
+            require(
+                hiding.fill <= LOW_FILL or _is_half_min(hiding),
+                f"its mask fills with {hiding.fill:g}",
+                "fill with -inf",
+            )
             scores.hidings.append(hiding)
     require(inside_tanh is None or factor > 0, "its softcap is negative")
     scores.scale, scores.softcap = (factor, 0.0) if inside_tanh is None else (inside_tanh * factor, factor)

@@ -15,8 +15,8 @@ struct MaskPlan {
   using Flags = unsigned short;
   static constexpr Flags kSomeVisible = 1, kSomeHidden = 2;
 
-  unsigned* bits;         // [batch, heads, queries, key_blocks * kBlockWords]
-  Flags* blocks;  // [batch, heads, ceil(queries / kBlockQueries), key_blocks]
+  unsigned* bits;  // [batch, heads, queries, key_blocks * kBlockWords]
+  Flags* blocks;   // [batch, heads, ceil(queries / kBlockQueries), key_blocks]
   int batch, heads, queries, key_blocks;
 
   // Keys are dealt to a block's four words two at a time. That is how tensor cores deal the columns of a product to

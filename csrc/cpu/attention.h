@@ -31,7 +31,8 @@ class QueryPanel {
     if (count_ < kPanelWidth) __builtin_memset(queries_, 0, problem.head_dim * sizeof(PanelRow));
     for (int query = 0; query < count_; ++query) {
       float buffer[kMaxHeadDim];
-      const float* row = floats_of(buffer, problem.q.data, problem.q.dtype, token_offset(problem.q, query), problem.head_dim);
+      const float* row =
+          floats_of(buffer, problem.q.data, problem.q.dtype, token_offset(problem.q, query), problem.head_dim);
       for (int dim = 0; dim < problem.head_dim; ++dim) lane(queries_[dim], query) = row[dim];
     }
     for (int v = 0; v < kPanelVectors; ++v) {
@@ -55,8 +56,10 @@ class QueryPanel {
     PanelRow scores[kTileKeys];
     const float scale = problem_->softcap != 0.f ? problem_->scale / problem_->softcap : problem_->scale;
     for (int dim = 0; dim < problem_->head_dim; dim += kLongestSum) {
-      multiply({k.data + dim, k.row_stride, 1}, end - begin, queries_ + dim, lesser(kLongestSum, problem_->head_dim - dim),
-               [&](int key, int at, Floats sum) { scores[key][at] = dim == 0 ? sum * scale : sum * scale + scores[key][at]; });
+      multiply({k.data + dim, k.row_stride, 1}, end - begin, queries_ + dim,
+               lesser(kLongestSum, problem_->head_dim - dim), [&](int key, int at, Floats sum) {
+                 scores[key][at] = dim == 0 ? sum * scale : sum * scale + scores[key][at];
+               });
     }
     if (problem_->softcap != 0.f) cap(scores, end - begin);
     for (const Strided& bias : problem_->biases) {
@@ -104,13 +107,16 @@ class QueryPanel {
     const Index matrix = plan.matrix_of(head_.sample, head_.head);
     unsigned seen[MaskPlan::kBlockWords] = {};
     for (int query = 0; query < kPanelWidth; ++query) {
-      const unsigned* words = plan.bits_of(matrix, first_query_ + query) + begin / MaskPlan::kBlockKeys * MaskPlan::kBlockWords;
+      const unsigned* words =
+          plan.bits_of(matrix, first_query_ + query) + begin / MaskPlan::kBlockKeys * MaskPlan::kBlockWords;
       for (int word = 0; word < MaskPlan::kBlockWords; ++word) {
         bits[word][query / kLanes][query % kLanes] = words[word];
         seen[word] |= words[word];
       }
     }
-    const auto is_seen = [&](int key) { return seen[MaskPlan::word_of(key) % MaskPlan::kBlockWords] >> MaskPlan::bit_of(key) & 1; };
+    const auto is_seen = [&](int key) {
+      return seen[MaskPlan::word_of(key) % MaskPlan::kBlockWords] >> MaskPlan::bit_of(key) & 1;
+    };
     while (begin < end && !is_seen(begin)) ++begin;
     while (begin < end && !is_seen(end - 1)) --end;
   }
@@ -188,7 +194,8 @@ inline void attend_tile(const AttentionProblem& problem, const Head& head, int f
   for (int i = 0; i < used; ++i) panels[i].start(problem, head, first_query + i * kPanelWidth);
 
   const MaskPlan& plan = problem.plan;
-  const MaskPlan::Flags* blocks = plan.bits ? plan.blocks_of(plan.matrix_of(head.sample, head.head), first_query) : nullptr;
+  const MaskPlan::Flags* blocks =
+      plan.bits ? plan.blocks_of(plan.matrix_of(head.sample, head.head), first_query) : nullptr;
   const int begin = problem.first_visible_key(head.sequence, first_query) / kTileKeys * kTileKeys;
   const int end = problem.last_visible_key(head.sequence, first_query + queries - 1) + 1;
   for (int key = begin; key < end; key += kTileKeys) {

@@ -28,7 +28,9 @@ FUSEDOPS_INLINE Shorts narrow_float16(Floats values) {
 }
 #elif defined(__AVX2__)
 FUSEDOPS_INLINE Floats widen_float16(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-FUSEDOPS_INLINE Shorts narrow_float16(Floats values) { return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+FUSEDOPS_INLINE Shorts narrow_float16(Floats values) {
+  return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 #else
 constexpr unsigned kFloatInfinity = 0x7f800000, kHalfInfinity = 0x7c00, kRebias = (127 - 15) << 23;
 
@@ -43,7 +45,8 @@ FUSEDOPS_INLINE Shorts narrow_float16(Floats values) {
   const Floats size = magnitude(values);
   const Words bits = Words(size);
   // Adding one half makes the hardware round to a multiple of 2^-24, the spacing of fp16's subnormals.
-  Words half = size < 0x1p-14f ? Words(size + 0.5f) - Words(splat(0.5f)) : (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words half =
+      size < 0x1p-14f ? Words(size + 0.5f) - Words(splat(0.5f)) : (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13;
   half = size >= 0x1p16f ? Words{} + kHalfInfinity : half;
   half = size != size ? Words{} + 0x7e00 : half;
   return __builtin_convertvector(half | (Words(values) >> 16 & 0x8000), Shorts);
@@ -92,7 +95,8 @@ FUSEDOPS_INLINE const float* floats_of(float* buffer, const void* data, Dtype dt
 }
 
 FUSEDOPS_INLINE const float* floats_of(float* buffer, const Rows& rows, Index row, int column, int count) {
-  return rows.dtype == Dtype::kNone ? nullptr : floats_of(buffer, rows.data, rows.dtype, row * rows.stride + column, count);
+  return rows.dtype == Dtype::kNone ? nullptr
+                                    : floats_of(buffer, rows.data, rows.dtype, row * rows.stride + column, count);
 }
 
 // For elements `stride` apart.

@@ -50,7 +50,9 @@ class RotaryRow {
       if (problem_.interleaved || tensors[i]->strides[3] != 1) return 0;
       starts[i] = tensors[i]->offset(at_[0], at_[1], at_[2]);
     }
-    const auto at = [&](int i, int channel) { return load_as(tensors[i]->data, tensors[i]->dtype, starts[i] + channel); };
+    const auto at = [&](int i, int channel) {
+      return load_as(tensors[i]->data, tensors[i]->dtype, starts[i] + channel);
+    };
     const int pairs = problem_.pairs, other = problem_.per_channel ? pairs : 0;
     int pair = 0;
     for (; pair + kLanes <= pairs; pair += kLanes) {
@@ -67,7 +69,8 @@ class RotaryRow {
   }
 
   void write(const Strided& tensor, int channel, const float* values, int count) const {
-    scatter(tensor.data, tensor.dtype, tensor.offset(at_[0], at_[1], at_[2], channel), tensor.strides[3], values, count);
+    scatter(tensor.data, tensor.dtype, tensor.offset(at_[0], at_[1], at_[2], channel), tensor.strides[3], values,
+            count);
   }
 
   void read_pairs(Sides& sides, const Strided& tensor, int pair, int count) {

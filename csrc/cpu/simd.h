@@ -27,7 +27,9 @@ FUSEDOPS_INLINE Floats load(const float* source) {
   return values;
 }
 
-FUSEDOPS_INLINE void store(float* destination, Floats values) { __builtin_memcpy(destination, &values, sizeof(values)); }
+FUSEDOPS_INLINE void store(float* destination, Floats values) {
+  __builtin_memcpy(destination, &values, sizeof(values));
+}
 
 FUSEDOPS_INLINE Ints lane_numbers() {
   Ints numbers = {};

@@ -22,10 +22,10 @@ class Attention {
       call_.require(x->rank() == (packed ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ", layout);
     }
     call_.require(k_.size(-1) == q_.size(-1) && (packed || k_.size(0) == q_.size(0)), "k has shape ", k_.sizes,
-                 ", but its ", packed ? "" : "batch and ", "head size must match q's ", q_.sizes);
+                  ", but its ", packed ? "" : "batch and ", "head size must match q's ", q_.sizes);
     call_.require_shape(v_, k_.sizes);
     call_.require(k_.size(1) > 0 ? q_.size(1) % k_.size(1) == 0 : q_.size(1) == 0, "k has ", k_.size(1),
-                 " heads, which does not divide q's ", q_.size(1), " heads");
+                  " heads, which does not divide q's ", q_.size(1), " heads");
     const Index dim = q_.size(-1);
     call_.require(dim >= 1 && dim <= kMaxHeadDim, "the head size is ", dim, ", but must be from 1 to ", kMaxHeadDim);
     if (call_.on_gpu()) {
@@ -47,7 +47,8 @@ class Attention {
     problem_.scale = scale.value_or(1.0 / std::sqrt(double(problem_.head_dim)));
     problem_.softcap = softcap;
     call_.require(std::isfinite(problem_.scale), "scale is ", problem_.scale, ", but must be finite");
-    call_.require(softcap >= 0 && std::isfinite(problem_.softcap), "softcap is ", softcap, ", but must be finite and not negative");
+    call_.require(softcap >= 0 && std::isfinite(problem_.softcap), "softcap is ", softcap,
+                  ", but must be finite and not negative");
     call_.require(dropout_p == 0, "dropout_p is ", dropout_p, ", but only 0 is supported");
   }
 
@@ -84,7 +85,7 @@ class Attention {
   void add_bias(const Operand& bias) {
     if (!bias) return;
     call_.require(bias.dtype != Dtype::kNone, bias.name, " is ", type_name(bias.type), ", but must be ",
-                 std::string_view(bias.name) == "mask" ? "bool, " : "", "float32, float16 or bfloat16");
+                  std::string_view(bias.name) == "mask" ? "bool, " : "", "float32, float16 or bfloat16");
     require_broadcasts(bias);
     problem_.biases[problem_.biases[0].dtype != Dtype::kNone] = bias.strided();
   }
@@ -139,15 +140,16 @@ class Attention {
   void require_broadcasts(const Operand& operand) const {
     call_.require_on_device(operand);
     call_.require(operand.broadcasts_to(scores()), operand.name, " has shape ", operand.sizes,
-                 ", which does not broadcast to [batch, heads, queries, keys] = ", scores());
+                  ", which does not broadcast to [batch, heads, queries, keys] = ", scores());
   }
 
   // Only the CPU can look at the values without stalling a stream.
   Operand checked_offsets(Operand offsets, int tokens, const char* longest_name, Index longest) const {
     call_.require_on_device(offsets);
-    call_.require(offsets.type == ScalarType::Int, offsets.name, " is ", type_name(offsets.type), ", but must be int32");
+    call_.require(offsets.type == ScalarType::Int, offsets.name, " is ", type_name(offsets.type),
+                  ", but must be int32");
     call_.require(offsets.rank() == 1 && offsets.size(0) >= 1, offsets.name, " has shape ", offsets.sizes,
-                 ", but must be [sequences + 1]");
+                  ", but must be [sequences + 1]");
     call_.require(longest >= 0, longest_name, " is ", longest, ", but must not be negative");
     if (!offsets.last_axis_is_dense()) offsets = call_.dense_copy(offsets);
     if (call_.on_gpu()) return offsets;
@@ -158,7 +160,7 @@ class Attention {
       call_.require(at[i] >= at[i - 1], offsets.name, " falls from ", at[i - 1], " to ", at[i], " at index ", i);
       call_.require(at[i] <= tokens, offsets.name, " reaches ", at[i], ", but there are only ", tokens, " tokens");
       call_.require(at[i] - at[i - 1] <= longest, longest_name, " is ", longest, ", but sequence ", i - 1, " has ",
-                   at[i] - at[i - 1], " tokens");
+                    at[i] - at[i - 1], " tokens");
     }
     return offsets;
   }
@@ -181,9 +183,10 @@ class Attention {
     const auto kernel = cpu::kernels().attention;
     const Index items = cpu::attention_items(problem_);
     std::atomic<Index> next = 0;
-    call_.in_parallel(items, Index(cpu::kTileQueries) * greater(problem_.keys, 1) * problem_.head_dim, [&](Index, Index) {
-      for (Index item; (item = next++) < items;) kernel(problem_, item, item + 1);
-    });
+    call_.in_parallel(items, Index(cpu::kTileQueries) * greater(problem_.keys, 1) * problem_.head_dim,
+                      [&](Index, Index) {
+                        for (Index item; (item = next++) < items;) kernel(problem_, item, item + 1);
+                      });
   }
 
   Operand q_, k_, v_, empty_rows_, query_offsets_, key_offsets_;

@@ -15,9 +15,9 @@ const Products& products_for(const Call& call) {
   static const Products cpu = {aoti_torch_cpu_mm_out, aoti_torch_cpu_bmm_out, aoti_torch_cpu_addmm_out,
                                aoti_torch_cpu_baddbmm_out};
   if (!call.on_gpu()) return cpu;
-  static const Products gpu = {torch_cuda_symbol("aoti_torch_cuda_mm_out"), torch_cuda_symbol("aoti_torch_cuda_bmm_out"),
-                               torch_cuda_symbol("aoti_torch_cuda_addmm_out"),
-                               torch_cuda_symbol("aoti_torch_cuda_baddbmm_out")};
+  static const Products gpu = {
+      torch_cuda_symbol("aoti_torch_cuda_mm_out"), torch_cuda_symbol("aoti_torch_cuda_bmm_out"),
+      torch_cuda_symbol("aoti_torch_cuda_addmm_out"), torch_cuda_symbol("aoti_torch_cuda_baddbmm_out")};
   return gpu;
 }
 

@@ -10,9 +10,7 @@ std::string device_name(const Operand& operand) {
   return operand.tensor->is_cpu() ? "cpu" : "another device";
 }
 
-int32_t type_code(ScalarType type) {
-  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
-}
+int32_t type_code(ScalarType type) { return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)); }
 
 // The stable interface turns every failure into one error code, but programs catch running out of GPU memory by its
 // type. So a failed allocation is tried once more through torch's C++ function, whose exception passes through us. Its
@@ -30,9 +28,9 @@ AtenTensorHandle allocate_or_throw(const Shape& sizes, const Shape& strides, Sca
     void* impl;
     ~TensorBase() {}  // so that it is returned as torch's own class is
   };
-  const auto allocate = reinterpret_cast<TensorBase (*)(Axes, Axes, ScalarType, OptionalDevice)>(dlsym(
-      loaded_library("libtorch_cuda.so"),
-      "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE"));
+  const auto allocate = reinterpret_cast<TensorBase (*)(Axes, Axes, ScalarType, OptionalDevice)>(
+      dlsym(loaded_library("libtorch_cuda.so"),
+            "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE"));
   if (allocate == nullptr) throw std::runtime_error("CUDA out of memory. fusedops could not allocate a result");
   const TensorBase tensor = allocate({sizes.data(), sizes.size()}, {strides.data(), strides.size()}, type,
                                      {int8_t(aoti_torch_device_type_cuda()), int8_t(device), true});
@@ -105,7 +103,8 @@ Rows Call::rows(Operand& operand) const {
 }
 
 cuda::Stream Call::stream() const {
-  static AOTITorchError (*const current_stream)(int32_t, void**) = torch_cuda_symbol("aoti_torch_get_current_cuda_stream");
+  static AOTITorchError (*const current_stream)(int32_t, void**) =
+      torch_cuda_symbol("aoti_torch_get_current_cuda_stream");
   void* handle = nullptr;
   TORCH_ERROR_CODE_CHECK(current_stream(device_, &handle));
   return {device_, handle};

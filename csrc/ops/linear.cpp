@@ -21,7 +21,8 @@ Activation activation_named(const Call& call, const std::string& name) {
   const char* const names[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
   int index = 0;
   while (index < int(std::size(names)) && name != names[index]) ++index;
-  call.require(index < int(std::size(names)), "activation is '", name, "', but must be none, relu, gelu, gelu_tanh or silu");
+  call.require(index < int(std::size(names)), "activation is '", name,
+               "', but must be none, relu, gelu, gelu_tanh or silu");
   return Activation(index);
 }
 
@@ -62,7 +63,8 @@ bool try_fused_kernel(const Call& call, Layer& layer, const EpilogueProblem& aft
   const auto rows = [&](const Operand& weight) {
     return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
   };
-  const LinearProblem problem = {call.rows(layer.x), rows(layer.weight), rows(layer.up_weight), dense_axis == 0, int(layer.x.size(-1)), after};
+  const LinearProblem problem = {call.rows(layer.x), rows(layer.weight),    rows(layer.up_weight),
+                                 dense_axis == 0,    int(layer.x.size(-1)), after};
   const cuda::Stream stream = call.stream();
   if (!cuda::takes_linear(problem, stream.card())) return false;
   cuda::linear(problem, stream);
@@ -76,7 +78,8 @@ Tensor run_layer(const Call& call, Layer& layer, Activation activation) {
   Operand y = call.empty(layer.x.sizes.without_last().followed_by({columns}), layer.x.type);
   if (y.sizes.elements() == 0) return *y.tensor;
   const Index rows = y.sizes.elements() / columns;
-  EpilogueProblem after = {call.rows(y), call.rows(layer.bias), {}, call.rows(layer.residual), rows, columns, activation};
+  EpilogueProblem after = {call.rows(y), call.rows(layer.bias), {}, call.rows(layer.residual), rows, columns,
+                           activation};
   if (try_fused_kernel(call, layer, after)) return *y.tensor;
 
   const Operand x_matrix = as_matrix(call, layer.x);
@@ -89,8 +92,7 @@ Tensor run_layer(const Call& call, Layer& layer, Activation activation) {
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
   const bool bias_after = y.dtype == Dtype::kFloat32 && has_work(after);
-  library_product(call, as_matrix(call, y), x_matrix, transposed(layer.weight),
-                  bias_after ? Operand() : layer.bias);
+  library_product(call, as_matrix(call, y), x_matrix, transposed(layer.weight), bias_after ? Operand() : layer.bias);
   if (bias_after) after.bias = bias;
   run_epilogue(call, after);
   return *y.tensor;
@@ -119,13 +121,16 @@ Tensor linear(Tensor x, Tensor weight, OptionalTensor bias, StringHandle activat
 
 Tensor gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, StringHandle activation) {
   const std::string name = take_string(activation);
-  return check_and_run("gated_linear", {{"x", x}, {"gate_weight", gate_weight}, {}, {"up_weight", up_weight}, {}, {}}, name);
+  return check_and_run("gated_linear", {{"x", x}, {"gate_weight", gate_weight}, {}, {"up_weight", up_weight}, {}, {}},
+                       name);
 }
 
 Tensor general_linear(Tensor x, Tensor weight, OptionalTensor bias, StringHandle activation, OptionalTensor up_weight,
                       OptionalTensor up_bias) {
   const std::string name = take_string(activation);
-  return check_and_run("_linear", {{"x", x}, {"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {}}, name);
+  return check_and_run(
+      "_linear", {{"x", x}, {"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {}},
+      name);
 }
 
 Shape broadcast_batch(const Call& call, const Operand& a, const Operand& b) {
@@ -134,7 +139,8 @@ Shape broadcast_batch(const Call& call, const Operand& a, const Operand& b) {
     for (int back = 1; back <= operand->rank() - 2; ++back) {
       int64_t& size = batch[batch.size() - back];
       const Index own = operand->size(-2 - back);
-      call.require(size == 1 || own == 1 || size == own, "the batch axes of a ", a.sizes, " and b ", b.sizes, " do not broadcast");
+      call.require(size == 1 || own == 1 || size == own, "the batch axes of a ", a.sizes, " and b ", b.sizes,
+                   " do not broadcast");
       if (own != 1) size = own;
     }
   }
@@ -160,7 +166,8 @@ Tensor matmul(Tensor left, Tensor right, OptionalTensor shift, OptionalTensor ad
                ", but they must be [..., m, k] and [..., k, n]");
   const Shape batch = broadcast_batch(call, a, b), shape = batch.followed_by({a.size(-2), b.size(-1)});
   call.require_shape(layer.bias, {b.size(-1)});
-  call.require(!c || c.broadcasts_to(shape), "c has shape ", c.sizes, ", which does not broadcast to the result's ", shape);
+  call.require(!c || c.broadcasts_to(shape), "c has shape ", c.sizes, ", which does not broadcast to the result's ",
+               shape);
 
   const bool adds_c = c && beta != 0.0;
   if (b.rank() == 2 && !adds_c && alpha == 1.0) {
@@ -189,7 +196,8 @@ void implement(Library& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
-  library.def("linear(Tensor x, Tensor weight, Tensor? bias=None, str activation='none', Tensor? residual=None) -> Tensor");
+  library.def(
+      "linear(Tensor x, Tensor weight, Tensor? bias=None, str activation='none', Tensor? residual=None) -> Tensor");
   library.def("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, str activation='silu') -> Tensor");
   library.def(
       "matmul(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, float alpha=1.0, float beta=0.0, "

@@ -12,12 +12,17 @@ Shape bits_shape(const Shape& rows, Index keys) { return rows.followed_by({key_b
 
 // Flat and counted in bytes, so that the size is never 1, on which torch.compile would specialise.
 Shape blocks_shape(const Shape& rows, Index keys) {
-  return {rows[0] * rows[1] * ceil_div<Index>(rows[2], MaskPlan::kBlockQueries) * key_blocks(keys) * Index(sizeof(MaskPlan::Flags))};
+  return {rows[0] * rows[1] * ceil_div<Index>(rows[2], MaskPlan::kBlockQueries) * key_blocks(keys) *
+          Index(sizeof(MaskPlan::Flags))};
 }
 
 MaskPlan describe(const PlanTensors& plan) {
-  return {static_cast<unsigned*>(plan.bits.data), static_cast<MaskPlan::Flags*>(plan.blocks.data),
-          int(plan.bits.size(0)), int(plan.bits.size(1)), int(plan.bits.size(2)), int(plan.bits.size(3) / MaskPlan::kBlockWords)};
+  return {static_cast<unsigned*>(plan.bits.data),
+          static_cast<MaskPlan::Flags*>(plan.blocks.data),
+          int(plan.bits.size(0)),
+          int(plan.bits.size(1)),
+          int(plan.bits.size(2)),
+          int(plan.bits.size(3) / MaskPlan::kBlockWords)};
 }
 
 std::tuple<Tensor, Tensor> attention_plan(Tensor visible) {

@@ -33,7 +33,8 @@ Normed run(const char* op, const Tensor& input, const OptionalTensor& added, con
   call.require_shape(residual, x.sizes);
   call.require_shape(weight, {x.size(-1)});
   call.require_shape(bias, {x.size(-1)});
-  call.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps, ", but must be finite and not negative");
+  call.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
+               ", but must be finite and not negative");
   call.require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but only 0 is supported");
   const int width = call.bounded(x.size(-1), "x's last axis");
 
@@ -69,7 +70,8 @@ Tensor rms_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps
   return *run("rms_norm", x, {}, weight, bias, {eps, false}).y.tensor;
 }
 
-Pair add_layer_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, double dropout_p) {
+Pair add_layer_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
+                    double dropout_p) {
   return run("add_layer_norm", x, residual, weight, bias, {eps, true, true, {}, dropout_p}).both();
 }
 

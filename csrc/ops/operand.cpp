@@ -34,9 +34,9 @@ Dtype dtype_of(ScalarType type) {
 
 const char* type_name(ScalarType type) {
   const std::pair<ScalarType, const char*> names[] = {
-      {ScalarType::Float, "float32"}, {ScalarType::Half, "float16"}, {ScalarType::BFloat16, "bfloat16"},
-      {ScalarType::Double, "float64"}, {ScalarType::Int, "int32"},   {ScalarType::Long, "int64"},
-      {ScalarType::Byte, "uint8"},    {ScalarType::Char, "int8"},    {ScalarType::Bool, "bool"}};
+      {ScalarType::Float, "float32"},  {ScalarType::Half, "float16"}, {ScalarType::BFloat16, "bfloat16"},
+      {ScalarType::Double, "float64"}, {ScalarType::Int, "int32"},    {ScalarType::Long, "int64"},
+      {ScalarType::Byte, "uint8"},     {ScalarType::Char, "int8"},    {ScalarType::Bool, "bool"}};
   for (const auto& [known, name] : names) {
     if (known == type) return name;
   }

@@ -27,7 +27,8 @@ void check(const Call& call, const Rotation& r) {
   call.require_like_first(r.k);
   call.require_floating(r.cos);
   call.require_floating(r.sin);
-  call.require(r.sin.type == r.cos.type, "sin is ", type_name(r.sin.type), ", but must be ", type_name(r.cos.type), " like cos");
+  call.require(r.sin.type == r.cos.type, "sin is ", type_name(r.sin.type), ", but must be ", type_name(r.cos.type),
+               " like cos");
   call.require(r.cos.rank() == r.q.rank(), "cos has shape ", r.cos.sizes, ", but must have as many axes as q's ",
                r.q.sizes, ": give it a size of 1 where it broadcasts");
   call.require_shape(r.sin, r.cos.sizes);
@@ -68,8 +69,11 @@ RotaryOperand describe(const Rotation& r, const Operand& in, const Operand& out)
 }
 
 void run(const Call& call, const Rotation& r, const Operand& q_out, const Operand& k_out) {
-  RotaryProblem problem = {{describe(r, r.q, q_out), describe(r, r.k, k_out)}, int(r.q.size(-1)), int(r.pairs()),
-                           r.interleaved, r.per_channel};
+  RotaryProblem problem = {{describe(r, r.q, q_out), describe(r, r.k, k_out)},
+                           int(r.q.size(-1)),
+                           int(r.pairs()),
+                           r.interleaved,
+                           r.per_channel};
   if (problem.operands[0].rows() == 0) std::swap(problem.operands[0], problem.operands[1]);
   const Index rows = problem.operands[0].rows() + problem.operands[1].rows();
   if (rows == 0) return;

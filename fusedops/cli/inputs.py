@@ -7,7 +7,6 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fusedops.cli import UserError
 
@@ -57,7 +56,7 @@ def _paragraphs() -> Iterator[str]:
         yield from (text for text in paragraphs if len(text) >= prose_length and "--" not in text)
 
 
-def load(name: str, texts: list[str], device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+def load(name: str, texts: list[str], device: torch.device) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, or its encoder if it has a decoder too, and the texts as one padded batch."""
     try:
         import transformers

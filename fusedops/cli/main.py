@@ -29,7 +29,9 @@ def parser() -> argparse.ArgumentParser:
         description="Run a Hugging Face text model eagerly, with stock Inductor and with fusedops, and compare them.",
     )
     add = parser.add_argument
-    add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a hub name or a folder (default: %(default)s)")
+    add(
+        "model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a hub name or a folder (default: %(default)s)"
+    )
     add("--text", type=Path, metavar="FILE", help="UTF-8, one text a line (default: Python's reference manual)")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(
@@ -86,7 +88,9 @@ def compare(arguments: argparse.Namespace) -> tuple[dict[str, Any], Report]:
             errors[name] = measure.relative_error(runs[name](**batch)[0][real], exact)
     with progress("Timing"):
         steps = {name: partial(run, **batch) for name, run in runs.items()}
-        times = measure.median_of_turns({name: partial(measure.round_milliseconds, steps[name], device) for name in runs})
+        times = measure.median_of_turns(
+            {name: partial(measure.round_milliseconds, steps[name], device) for name in runs}
+        )
 
     results = {
         "model": arguments.model,

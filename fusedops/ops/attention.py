@@ -68,7 +68,7 @@ def attention_varlen(
         q: `[total_queries, heads, dim]`.
         k: `[total_keys, kv_heads, dim]`.
         v: Shaped like `k`.
-        cu_seqlens_q: int32 `[sequences + 1]`, from 0. Sequence `i` owns rows `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`.
+        cu_seqlens_q: int32 `[sequences + 1]`, from 0. Each sequence owns the rows from its entry up to the next.
         cu_seqlens_k: The same for `k` and `v`.
         max_seqlen_q: At least the longest sequence's queries. A loose bound costs nothing.
         max_seqlen_k: The same for the keys.

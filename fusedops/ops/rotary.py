@@ -14,7 +14,7 @@ def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool 
     Args:
         q: Up to four axes, channels last: `[batch, heads, tokens, dim]`, `[total, heads, dim]` and so on.
         k: The same rank and `dim`. It may have another number of heads.
-        cos: One entry for each pair, with q's rank. It broadcasts against q and k. Channels past the pairs pass through.
+        cos: One entry for each pair, with q's rank. It broadcasts against q and k. Later channels pass through.
         sin: Shaped like `cos`.
         interleaved: Pair channels `2i` and `2i + 1` (GPT-J) rather than `i` and `i + pairs` (NeoX, Llama).
 

@@ -103,7 +103,9 @@ class TestLarge:
             assert_same(call(x)[-4:], call(tail))
         for layer in (weight, weight[:127]):
             ours = fusedops.linear(x, layer, activation="relu")[-4:].clone()
-            assert_accurate(ours, *(reference.linear(*inputs, None, "relu") for inputs in ((tail, layer), widen((tail, layer)))))
+            assert_accurate(
+                ours, *(reference.linear(*inputs, None, "relu") for inputs in ((tail, layer), widen((tail, layer))))
+            )
 
     def test_memory_grows_linearly_to_131072_causal_tokens(self):
         q, k, v = half(3, 1, 4, 131072, 128)

@@ -27,7 +27,16 @@ def test_activations(make, activation):
     check_op("gated_linear", x, weight, up, activation=activation)
 
 
-SIZES = [(1, 8, 8), (63, 56, 72), (65, 64, 128), (129, 136, 136), (257, 72, 264), (5, 33, 7), (9, 64, 30522), (70000, 8, 16)]
+SIZES = [
+    (1, 8, 8),
+    (63, 56, 72),
+    (65, 64, 128),
+    (129, 136, 136),
+    (257, 72, 264),
+    (5, 33, 7),
+    (9, 64, 30522),
+    (70000, 8, 16),
+]
 # These reach the larger tiles, with several for each processor.
 GPU_SIZES = [(4100, 520, 2056), (4225, 4104, 4104), (2, 4096, 4096)]
 
@@ -73,13 +82,15 @@ def test_each_activation_is_right_value_by_value(device, dtype, activation):
     values = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-6e4, -100, 100, 6e4])]).to(device, dtype)
     exact = ACTIVATIONS[activation](values.double())
     slack = 2e-7 if dtype == torch.float32 else 5e-6  # 1 + erf cancels in the tail, in PyTorch too
-    torch.testing.assert_close(activate(values, activation).double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=slack)
+    torch.testing.assert_close(
+        activate(values, activation).double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=slack
+    )
 
 
 def test_exact_and_tanh_gelu_stay_apart(device, dtype):
     values = torch.full((8,), -2.7, device=device, dtype=dtype)
     gap = activate(values, "gelu_tanh") - activate(values, "gelu")
-    assert ((4e-4 < gap) & (gap < 5.5e-4)).all()
+    assert ((gap > 4e-4) & (gap < 5.5e-4)).all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -120,5 +131,7 @@ def test_fp32_follows_the_tf32_setting(monkeypatch):
     errors = []
     for allowed in (False, True):
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
-        errors.append((fusedops.linear(x, weight, activation="relu") - (x.double() @ weight.double().T).relu()).abs().max())
+        errors.append(
+            (fusedops.linear(x, weight, activation="relu") - (x.double() @ weight.double().T).relu()).abs().max()
+        )
     assert errors[1] > 20 * errors[0]

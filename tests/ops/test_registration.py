@@ -6,7 +6,9 @@ from tests.ops.samples import NAMES, PUBLIC, op, samples
 
 
 def test_every_op_has_a_sample_and_its_familys_word():
-    registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedops::")}
+    registered = {
+        name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedops::")
+    }
     assert registered == set(NAMES)
     assert all(any(word in name for word in ("attention", "norm", "rotary", "linear", "matmul")) for name in NAMES)
 

@@ -26,7 +26,9 @@ def tables(make, shape, pairs):
     return [table.to(make(1).dtype) for table in (angles.cos(), angles.sin())]
 
 
-@pytest.mark.parametrize(("dim", "pairs"), [(64, 32), (128, 64), (80, 16), (96, 12), (10, 3), (2, 1), (8, 0), (2600, 1200)])
+@pytest.mark.parametrize(
+    ("dim", "pairs"), [(64, 32), (128, 64), (80, 16), (96, 12), (10, 3), (2, 1), (8, 0), (2600, 1200)]
+)
 def test_widths(make, interleaved, dim, pairs):
     check(make(2, 6, 9, dim), make(2, 2, 9, dim), *tables(make, (2, 1, 9), pairs), interleaved=interleaved)
 

@@ -38,7 +38,9 @@ def check(function, *inputs, skipped=None, dynamic=False, **counts):
     assert backend.report.fused == dict.fromkeys(FAMILIES, 0) | counts, str(backend.report)
     reasons = [str(miss) for miss in backend.report.skipped]
     assert any(skipped in reason for reason in reasons) if skipped else not reasons, reasons
-    floats = [[x for x in tree_leaves(each) if torch.is_tensor(x) and x.is_floating_point()] for each in (ours, eager, exact)]
+    floats = [
+        [x for x in tree_leaves(each) if torch.is_tensor(x) and x.is_floating_point()] for each in (ours, eager, exact)
+    ]
     assert_accurate((actual, floats[0]), (expected, floats[1]), (function(*exact), floats[2]))
     for x, y in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), y.stride(), strict=True))

@@ -38,7 +38,7 @@ def repeat(x):
 SPELLINGS = {
     "plain": lambda q, k, v, m: sdpa(q, k, v),
     "boolean mask": lambda q, k, v, m: sdpa(q, k, v, m, scale=0.1),
-    "mask over whole rows": lambda q, k, v, m: sdpa(q, k, v, m[..., :1]),
+    "mask over whole rows": lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(m[..., :1], -math.inf), v),
     "-inf mask": lambda q, k, v, m: sdpa(q, k, v, additive(m, q, -math.inf)),
     "bias": lambda q, k, v, m: sdpa(q, k, v, k[0]),
     "causal from the first key": lambda q, k, v, m: sdpa(q[:, :, :5], k, v, is_causal=True),

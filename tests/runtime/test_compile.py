@@ -8,7 +8,15 @@ from fusedops import _native
 from tests.runtime.nvrtc import WHEELS, compiler
 
 CAPABILITIES = [75, 80, 86, 89, 90, 100, 120]
-KERNELS = ["attention_hopper", "attention_ampere", "attention_plan", "norm", "rotary", "linear_hopper", "linear_epilogue"]
+KERNELS = [
+    "attention_hopper",
+    "attention_ampere",
+    "attention_plan",
+    "norm",
+    "rotary",
+    "linear_hopper",
+    "linear_epilogue",
+]
 
 
 def variants(capability, kernel):
@@ -18,7 +26,8 @@ def variants(capability, kernel):
 
 @pytest.mark.parametrize("major", WHEELS)
 @pytest.mark.parametrize(
-    ("capability", "kernel"), [(c, kernel) for c in CAPABILITIES for kernel in KERNELS if c == 90 or "hopper" not in kernel]
+    ("capability", "kernel"),
+    [(c, kernel) for c in CAPABILITIES for kernel in KERNELS if c == 90 or "hopper" not in kernel],
 )
 def test_no_error_serialised_wgmma_or_hot_spill(major, capability, kernel):
     card, target = _native.Card.typical(capability), compiler(major).target_for(capability)
@@ -39,7 +48,11 @@ def test_the_list_of_kernels_is_complete(capability):
 
 
 def test_a_card_newer_than_the_compiler_gets_the_nearest_target():
-    assert [compiler(12).target_for(capability) for capability in (121, 110, 150)] == ["sm_120", "compute_101", "compute_120"]
+    assert [compiler(12).target_for(capability) for capability in (121, 110, 150)] == [
+        "sm_120",
+        "compute_101",
+        "compute_120",
+    ]
     [variant, *_] = variants(150, "norm")
     assert "warning" not in compiler(12).log(variant.source(_native.Card.typical(150)), "compute_120")
 

@@ -73,5 +73,9 @@ def test_the_rewrite_leaves_what_the_card_cannot_run(monkeypatch):
     monkeypatch.setattr(edit, "card_of", lambda _: _native.Card.typical(75))
     attention, q = torch.nn.functional.scaled_dot_product_attention, torch.randn(1, 2, 9, 16)
     with warnings.catch_warnings(record=True) as caught:
-        torch.testing.assert_close(torch.compile(lambda q: attention(q, q, q), backend="fusedops")(q), attention(q, q, q))
-    assert ["float32 attention needs an Ampere" in str(w.message) for w in caught if "fusedops" in str(w.message)] == [True]
+        torch.testing.assert_close(
+            torch.compile(lambda q: attention(q, q, q), backend="fusedops")(q), attention(q, q, q)
+        )
+    assert ["float32 attention needs an Ampere" in str(w.message) for w in caught if "fusedops" in str(w.message)] == [
+        True
+    ]

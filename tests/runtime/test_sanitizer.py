@@ -15,6 +15,8 @@ def test_compute_sanitizer_finds_nothing(tool):
     # Without torch's pool each tensor is its own allocation, so a read just past one is caught.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     program = [sys.executable, "-m", "tests.runtime.sanitized"]
-    result = subprocess.run(command + program, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        command + program, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0 and "finished" in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
     assert "0 errors" in result.stdout and "Warning" not in result.stdout, result.stdout[:4000]

@@ -4,7 +4,6 @@
 
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
-#include "cuda/launch/tune.h"
 
 namespace fusedops::cuda {
 namespace {
@@ -38,10 +37,11 @@ Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool tall = dim <= 64 && rows > 128 * card.processors && span > (has_band(problem) ? 1024 : 128);
-  return {tune("T_Q", tall ? 192 : 128), tune("T_K", 128)};
+  return {tall ? 192 : 128, 128};
 }
 
-// Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V.
+// Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
+// a longer tile of keys saves barriers, if two blocks still fit a processor.
 Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem), row_bytes = dim * size_of(problem.q.dtype);
   Tile tile = {64, 64};
@@ -49,10 +49,11 @@ Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
     tile.keys = 32;
   } else if (dim <= 96 && !has_bias(problem)) {
     tile.queries = 128;
+  } else if (dim == 128 && !has_bias(problem) && 2 * (64 + 2 * 128) * row_bytes <= card.shared_bytes) {
+    tile.keys = 128;
   } else if (dim > 192) {
     tile.keys = 32;
   }
-  tile.queries = tune("T_Q", tile.queries);
   while ((tile.queries + 2 * tile.keys) * row_bytes > card.shared_bytes) tile.keys /= 2;
   return tile;
 }
@@ -72,7 +73,7 @@ Variant hopper_variant(Tile tile, int dim) {
 }
 
 Variant ampere_variant(Tile tile, int row_bytes) {
-  return {kAmpere, 4 * kWarpSize, (tile.queries + 2 * tile.keys) * row_bytes, {{"kBlocksPerProcessor", tune("T_B", 2)}}};
+  return {kAmpere, 4 * kWarpSize, (tile.queries + 2 * tile.keys) * row_bytes, {}};
 }
 
 AttentionSchedule schedule_for(const AttentionProblem& problem, Tile tile) {
@@ -110,20 +111,22 @@ Variant attention_variant(const AttentionProblem& problem, const Card& card) {
   const bool scales_first =
       softcap || has_bias(problem) || dtype == Dtype::kFloat32 || problem.scale < kSmallestLateScale;
 
-  Variant variant = runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, dim * size_of(dtype));
-  for (const Setting& setting : std::initializer_list<Setting>{
-           {"kType", dtype},
-           {"kHeadDim", dim},
-           {"kTileQ", tile.queries},
-           {"kTileK", tile.keys},
-           {"kPacked", problem.is_packed()},
-           {"kPlanned", problem.plan.bits != nullptr},
-           {"kScalesFirst", scales_first},
-           {"kSoftcap", softcap},
-           {"kBias0", biases[0].dtype},
-           {"kBias1", biases[1].dtype},
-           {"kBiasInPairs", has_bias(problem) && problem.keys % 2 == 0 && is_aligned(biases[0], 2) && is_aligned(biases[1], 2)},
-           {"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}}) {
+  Variant variant =
+      runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, dim * size_of(dtype));
+  for (const Setting& setting :
+       std::initializer_list<Setting>{{"kType", dtype},
+                                      {"kHeadDim", dim},
+                                      {"kTileQ", tile.queries},
+                                      {"kTileK", tile.keys},
+                                      {"kPacked", problem.is_packed()},
+                                      {"kPlanned", problem.plan.bits != nullptr},
+                                      {"kScalesFirst", scales_first},
+                                      {"kSoftcap", softcap},
+                                      {"kBias0", biases[0].dtype},
+                                      {"kBias1", biases[1].dtype},
+                                      {"kBiasInPairs", has_bias(problem) && problem.keys % 2 == 0 &&
+                                                           is_aligned(biases[0], 2) && is_aligned(biases[1], 2)},
+                                      {"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}}) {
     variant.add(setting);
   }
   return variant;
@@ -138,7 +141,7 @@ void attention(const AttentionProblem& problem, const Stream& stream, const std:
   if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params);
 
   const bool uneven = problem.is_packed() || problem.plan.bits != nullptr || has_band(problem);
-  if (tune("T_DYN", uneven) && work > card.processors) {
+  if (uneven && work > card.processors) {
     params.schedule.counter = new_counter();
     stream.set_to_zero(params.schedule.counter);
   }
@@ -157,13 +160,15 @@ void attention(const AttentionProblem& problem, const Stream& stream, const std:
 
 Variant plan_variant(const MaskPlanProblem& problem) {
   const Index* strides = problem.mask.strides;
-  const Index odd = reinterpret_cast<uintptr_t>(problem.mask.data) | strides[0] | strides[1] | strides[2] | problem.keys;
+  const Index odd =
+      reinterpret_cast<uintptr_t>(problem.mask.data) | strides[0] | strides[1] | strides[2] | problem.keys;
   return {kPlan, MaskPlan::kBlockQueries * MaskPlan::kBlockWords, 0, {{"kInPairs", strides[3] == 1 && odd % 2 == 0}}};
 }
 
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream) {
   const MaskPlan& plan = problem.plan;
-  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks, &problem);
+  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks,
+                &problem);
 }
 
 }  // namespace fusedops::cuda

@@ -58,10 +58,11 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});
 }
 
-void add_norms(Catalog& catalog, Dtype narrow) {
+void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto add = [&](Dtype x, Dtype residual, Dtype gain, int width, bool centered, bool hot) {
     const Rows bias = rows(centered ? gain : kNone), total = rows(residual == kNone ? x : residual);
-    catalog.push_back({norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered}), hot});
+    catalog.push_back(
+        {norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered}, card), hot});
   };
   add(narrow, narrow, narrow, 768, true, true);
   add(narrow, kNone, narrow, 8192, true, true);
@@ -82,14 +83,16 @@ void add_rotary(Catalog& catalog, Dtype narrow) {
 }
 
 void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
-  const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed, bool residual) {
+  const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed,
+                       bool residual) {
     const Rows matrix = rows(dtype), up = rows(gated ? dtype : kNone);
-    const EpilogueProblem after = {matrix, rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation};
+    const EpilogueProblem after = {
+        matrix, rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation};
     const LinearProblem problem = {matrix, matrix, up, transposed, depth, after};
     catalog.push_back({takes_linear(problem, card) ? linear_variant(problem, card) : epilogue_variant(after), true});
   };
   add(narrow, 16384, 768, Activation::kGelu, false, false, false);
-  add(narrow, 8192, 2048, Activation::kSilu, true, false, false);
+  add(narrow, 8192, 768, Activation::kSilu, true, false, false);
   add(narrow, 8192, 4096, Activation::kGelu, false, false, false);
   add(kHalf, 16384, 768, Activation::kGeluTanh, false, true, false);
   add(narrow, 8192, 4096, Activation::kSilu, true, false, false);
@@ -105,7 +108,7 @@ std::vector<CatalogEntry> catalog(const Card& card) {
   const Dtype narrow = card.arch >= 80 ? Dtype::kBFloat16 : kHalf;
   Catalog entries;
   add_attention(entries, card, narrow);
-  add_norms(entries, narrow);
+  add_norms(entries, card, narrow);
   add_rotary(entries, narrow);
   add_linears(entries, card, narrow);
   return entries;

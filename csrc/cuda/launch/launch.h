@@ -22,7 +22,7 @@ void attention(const AttentionProblem& problem, const Stream& stream, const std:
 Variant plan_variant(const MaskPlanProblem& problem);
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream);
 
-Variant norm_variant(const NormProblem& problem);
+Variant norm_variant(const NormProblem& problem, const Card& card);
 void norm(const NormProblem& problem, const Stream& stream);
 
 Variant rotary_variant(const RotaryProblem& problem);

@@ -2,7 +2,6 @@
 
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
-#include "cuda/launch/tune.h"
 
 namespace fusedops::cuda {
 namespace {
@@ -17,8 +16,7 @@ struct Tile {
   int cluster;
 };
 
-constexpr Tile kSmall = {64, 128, true, 1}, kSquare = {128, 128, true, 2}, kWide = {64, 256, true, 2};
-constexpr Tile kShared = {128, 256, false, 2};
+constexpr Tile kSmall = {64, 128, true, 1}, kPingPong = {128, 128, true, 2}, kShared = {128, 256, false, 2};
 
 bool is_gated(const LinearProblem& problem) { return problem.up_weight.dtype != Dtype::kNone; }
 
@@ -28,17 +26,12 @@ Index cluster_tiles(const LinearProblem& problem, Tile tile) {
          ceil_div(problem.epilogue.columns, output_columns);
 }
 
-// Few tiles fill the card only if they are small. A long product makes the epilogue's share small, so the tile that
-// moves the fewest bytes wins; below that, ping-pong hides the epilogue. A residual needs the registers that the
-// square tile's shorter bias leaves free.
+// Few tiles fill the card only if they are small. Ping-pong hides the epilogue, until a long product makes its share so
+// small that the tile which moves the fewest bytes wins. A gate halves that share, and a residual's loads need hiding.
 Tile tile_for(const LinearProblem& problem, const Card& card) {
-  constexpr int kLongDepth = 3072;
-  const Tile all[] = {kSmall, kSquare, kShared, kWide};
-  if (tune("T_TILE", -1) >= 0) return all[tune("T_TILE", -1)];
-  if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(problem, kSquare) < card.processors) return kSmall;
-  if (problem.epilogue.residual.dtype != Dtype::kNone) return kSquare;
-  if (problem.depth >= kLongDepth) return kShared;
-  return is_gated(problem) ? kSquare : kWide;
+  if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(problem, kPingPong) < card.processors) return kSmall;
+  const bool is_long = problem.depth >= (is_gated(problem) ? 1024 : 2048);
+  return is_long && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
 }
 
 int vector_for(const EpilogueProblem& problem) {
@@ -58,7 +51,8 @@ bool takes_linear(const LinearProblem& problem, const Card& card) {
   constexpr Index kMaxRows = 1 << 30;
   const EpilogueProblem& after = problem.epilogue;
   const bool gains = after.activation != Activation::kNone || is_gated(problem) || after.residual.dtype != Dtype::kNone;
-  if (!gains || !card.has_wgmma() || problem.x.dtype == Dtype::kFloat32 || problem.depth == 0 || after.rows > kMaxRows) {
+  if (!gains || !card.has_wgmma() || problem.x.dtype == Dtype::kFloat32 || problem.depth == 0 ||
+      after.rows > kMaxRows) {
     return false;
   }
   // With few tiles and a long product, the library does better by splitting the depth.

@@ -1,6 +1,5 @@
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
-#include "cuda/launch/tune.h"
 
 namespace fusedops::cuda {
 namespace {
@@ -15,20 +14,25 @@ struct RowLayout {
 // As few threads as hold a row in four vectors each: more loads in flight a thread, and shorter reductions.
 RowLayout layout_for(const NormProblem& problem) {
   constexpr int kMinThreads = 128, kMaxThreads = 1024, kMinRowThreads = 8;
-  int vector = problem.x.dtype == Dtype::kFloat32 && problem.y.dtype == Dtype::kFloat32 && problem.width <= 16384 ? 4 : 8;
+  int vector =
+      problem.x.dtype == Dtype::kFloat32 && problem.y.dtype == Dtype::kFloat32 && problem.width <= 16384 ? 4 : 8;
   for (const Rows& rows : {problem.x, problem.residual, problem.weight, problem.bias, problem.y, problem.total}) {
     if (problem.width % vector != 0 || !is_aligned(rows, vector)) vector = 1;
   }
-  const int most = vector == 1 ? 16 : tune("T_V", 4), count = problem.width / vector;
-  const int row_threads = clamped(power_of_two_at_least(ceil_div(count, most)), tune("T_R", kMinRowThreads), kMaxThreads);
+  const int most = vector == 1 ? 16 : 4, count = problem.width / vector;
+  const int row_threads = clamped(power_of_two_at_least(ceil_div(count, most)), kMinRowThreads, kMaxThreads);
   const int vectors = ceil_div(count, row_threads);
-  return {vector, row_threads, lesser(vectors, most), greater(row_threads, tune("T_T", kMinThreads)), vectors <= most};
+  return {vector, row_threads, lesser(vectors, most), greater(row_threads, kMinThreads), vectors <= most};
 }
 
 }  // namespace
 
-Variant norm_variant(const NormProblem& problem) {
+Variant norm_variant(const NormProblem& problem, const Card& card) {
   const RowLayout layout = layout_for(problem);
+  // Without a residual a block has too few loads in flight to fill the H100's memory, whose L2 has room to run ahead.
+  constexpr int kPrefetchBytes = 4 << 20;
+  const bool prefetches = card.has_wgmma() && layout.resident && problem.residual.dtype == Dtype::kNone;
+  const int span_bytes = layout.row_threads * layout.vectors * layout.vector * size_of(problem.x.dtype);
   return {kNorm,
           layout.threads,
           0,
@@ -42,12 +46,14 @@ Variant norm_variant(const NormProblem& problem) {
            {"kVector", layout.vector},
            {"kVectors", layout.vectors},
            {"kRowThreads", layout.row_threads},
-           {"kResident", layout.resident}, {"kAhead", tune("T_A", 0)}, {"kResidentThreads", tune("T_O", 1024)}}};
+           {"kResident", layout.resident},
+           {"kPrefetchRows", prefetches ? kPrefetchBytes / span_bytes : 0}}};
 }
 
 void norm(const NormProblem& problem, const Stream& stream) {
   const RowLayout layout = layout_for(problem);
-  stream.launch(norm_variant(problem), ceil_div<Index>(problem.rows, layout.threads / layout.row_threads), &problem);
+  stream.launch(norm_variant(problem, stream.card()),
+                ceil_div<Index>(problem.rows, layout.threads / layout.row_threads), &problem);
 }
 
 }  // namespace fusedops::cuda

@@ -35,7 +35,7 @@ Variant rotary_variant(const RotaryProblem& problem) {
           0,
           {{"kIn", q.in.dtype},
            {"kQueryOut", q.out.dtype},
-{"kKeyOut", (k.rows() > 0 ? k : q).out.dtype},
+           {"kKeyOut", (k.rows() > 0 ? k : q).out.dtype},
            {"kTable", q.cos.dtype},
            {"kInterleaved", problem.interleaved},
            {"kPerChannel", problem.per_channel},

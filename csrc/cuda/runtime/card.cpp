@@ -47,8 +47,9 @@ Card query(int index) {
 
 Card Card::typical(int capability) {
   if (capability < kTuring) {
-    throw std::runtime_error("fusedops: the GPU kernels need compute capability 7.5 (Turing) or later, and this card has " +
-                             std::to_string(capability / 10) + "." + std::to_string(capability % 10));
+    throw std::runtime_error(
+        "fusedops: the GPU kernels need compute capability 7.5 (Turing) or later, and this card has " +
+        std::to_string(capability / 10) + "." + std::to_string(capability % 10));
   }
   const bool data_centre = capability / 10 == 9 || capability / 10 == 10;
   const int shared_kib = capability == kTuring ? 64 : capability == 80 ? 163 : data_centre ? 227 : 99;

@@ -8,7 +8,8 @@ const Driver& Driver::get() {
       throw std::runtime_error("fusedops: the GPU kernels are for NVIDIA cards, and this torch is a ROCm build");
     }
     void* library = dlopen("libcuda.so.1", RTLD_LAZY);
-    if (library == nullptr) throw std::runtime_error(std::string("fusedops: cannot open NVIDIA's driver: ") + dlerror());
+    if (library == nullptr)
+      throw std::runtime_error(std::string("fusedops: cannot open NVIDIA's driver: ") + dlerror());
     const Driver opened{library};
     opened.check(opened.init(0), "starting the driver");
     return opened;

@@ -17,7 +17,7 @@ FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int
   tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     fusedops_attention_ampere(const __grid_constant__ AttentionParams params) {
   const AttentionProblem& problem = params.problem;
   const WorkTile work = work_tile(params, blockIdx.x);

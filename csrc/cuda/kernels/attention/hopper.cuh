@@ -57,7 +57,8 @@ class Producer {
     send_queries({current.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
     while (current.exists() || previous.exists()) {
       const KeyTile following = tiles.next(problem);
-      if (current.exists()) send_keys(work, kv_head, {following.exists() ? current.word : current.word | KeyTile::kLast});
+      if (current.exists())
+        send_keys(work, kv_head, {following.exists() ? current.word : current.word | KeyTile::kLast});
       if (previous.exists()) send_values(work, kv_head, previous);
       previous = current;
       current = following;
@@ -121,8 +122,8 @@ class Consumer {
   FUSEDOPS_INLINE void run() {
     for (;; q_at_.advance()) {
       shared_.q_pipeline.wait_until_full(q_at_);
-      const Assignment assignment = shared_.assignments[q_at_.stage()];
-      const int kind = uniform(assignment.kind);
+      const Assignment assignment = read_notice(shared_.assignments[q_at_.stage()]);
+      const int kind = assignment.kind;
       if (kind == Assignment::kStop) return;
 
       WorkTile work = assignment.work;
@@ -131,10 +132,9 @@ class Consumer {
       const int warp_query = uniform(group_query + threadIdx.x % kWarpgroupSize / kWarpSize * kFragmentRows);
       OnlineSoftmax softmax;
       Output output;
-      if (kind == Assignment::kAttend && uniform(group_query < work.sequence.queries)) {
+      if (kind == Assignment::kAttend && group_query < work.sequence.queries) {
         attend(work, ScoreRules(work, warp_query), softmax, output);
       } else {
-        __syncwarp();
         shared_.q_pipeline.release(q_at_);
         if (kind == Assignment::kAttend) stand_by();
         fill(output, 0.f);
@@ -207,7 +207,7 @@ class Consumer {
 
   FUSEDOPS_INLINE KeyTile wait_for_keys() {
     shared_.k_pipeline.wait_until_full(k_at_);
-    return {uniform(shared_.key_tiles[k_at_.stage()].word)};
+    return read_notice(shared_.key_tiles[k_at_.stage()]);
   }
 
   FUSEDOPS_INLINE void start_scores(Scores& scores) {
@@ -252,7 +252,7 @@ class Consumer {
   // A packed tile can overhang into the next sequence. Those values get a weight of zero, but zero times NaN is NaN.
   // Every consumer clears the same rows before its own product, so none has to wait for another.
   FUSEDOPS_INLINE void clear_foreign_values(int own_rows) {
-    if (uniform(own_rows >= Config::kTileK)) return;
+    if (own_rows >= Config::kTileK) return;
     constexpr int kStoreBytes = sizeof(uint4);
     shared_.v_pipeline.wait_until_full(v_at_);
     const u32 tile = shared_address(shared_.v[v_at_.stage()]);

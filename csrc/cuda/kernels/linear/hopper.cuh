@@ -113,7 +113,8 @@ class Consumer {
     Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
     at_.skip(lead * steps);
 
-    for (u32 index = order.first() + lead * order.step(); index < order.count(); index += tiles_a_round * order.step()) {
+    for (u32 index = order.first() + lead * order.step(); index < order.count();
+         index += tiles_a_round * order.step()) {
       const auto [row, column] = order.origin(index);
       Bias bias;
       if constexpr (Config::kBias) load_bias(bias, column);
@@ -144,17 +145,19 @@ class Consumer {
   using Sums = Fragment<Config::kTileN>;
   using Bias = u32[kOutputColumns / 8];
 
-  FUSEDOPS_INLINE int tile_row(int block) const { return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows; }
+  FUSEDOPS_INLINE int tile_row(int block) const {
+    return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows;
+  }
 
-  // Two adjacent elements of this lane, or zeros past the last column.
-  FUSEDOPS_INLINE u32 load_pair(const void* row, int column) const {
-    column += 2 * lane_in_quad();
-    return column < params_.columns ? static_cast<const u32*>(row)[column / 2] : 0;
+  // This lane's two of the 8 elements at `column + offset`, or zeros past the last column, which is a multiple of 8.
+  FUSEDOPS_INLINE u32 load_pair(const void* row, int column, int offset) const {
+    const u32* own = static_cast<const u32*>(row) + column / 2 + lane_in_quad();
+    return offset < params_.columns - column ? own[offset / 2] : 0;
   }
 
   FUSEDOPS_INLINE void load_bias(Bias& bias, int column) const {
 #pragma unroll
-    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(params_.bias, column + 8 * i);
+    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(params_.bias, column, 8 * i);
   }
 
   // Leaves the last step's products in flight, and returns the stage that they read.
@@ -198,7 +201,7 @@ class Consumer {
       const Index own_row = min(row + lane_row() + 8 * half_of(i), params_.rows - 1);
       const auto* start = static_cast<const Element<Config::kType>*>(params_.residual.data);
       const float2 added =
-          unpack<Config::kType>(load_pair(start + own_row * params_.residual.stride, column + column_of(i)));
+          unpack<Config::kType>(load_pair(start + own_row * params_.residual.stride, column, column_of(i)));
       y = {y.x + added.x, y.y + added.y};
     }
     return pack<Config::kType>(y.x, y.y);
@@ -210,7 +213,8 @@ class Consumer {
     for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
       u32 results[kBoxColumns / 16][4];
 #pragma unroll
-      for (int i = 0; i < kBoxColumns / 4; ++i) results[i / 4][i % 4] = result_pair(sums, bias, box / 2 + 2 * i, row, column);
+      for (int i = 0; i < kBoxColumns / 4; ++i)
+        results[i / 4][i % 4] = result_pair(sums, bias, box / 2 + 2 * i, row, column);
 
       const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
       buffer_ ^= 1;
@@ -250,11 +254,11 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    shrink_registers<40>();
+    shrink_registers<Config::kResidual ? 24 : 40>();
     if (threadIdx.x == 0) produce(params, shared);
     __syncwarp();
   } else {
-    grow_registers<232>();
+    grow_registers<Config::kResidual ? 240 : 232>();
     Consumer(params, shared, warpgroup - 1).run();
   }
 

@@ -4,6 +4,7 @@
 
 #include "common/norm.h"
 #include "ptx/math.cuh"
+#include "ptx/shared.cuh"
 #include "tiles/vector.cuh"
 
 namespace fusedops {
@@ -54,6 +55,17 @@ class Row {
     return start + (v * kRowThreads + threadIdx.x % kRowThreads) * kVector;
   }
 
+  // Starts a later block's row on its way to L2, which keeps memory busy while this block reduces.
+  FUSEDOPS_INLINE void prefetch(Index row) const {
+    constexpr int kStep = 64 / size_of(Config::kX);
+    if (row >= problem_.rows) return;
+    const auto* x = static_cast<const Element<Config::kX>*>(problem_.x.data) + row * problem_.x.stride;
+#pragma unroll
+    for (int column = threadIdx.x % kRowThreads * kStep; column < kSpan; column += kRowThreads * kStep) {
+      if (column < width_) prefetch_to_l2(x + column);
+    }
+  }
+
   FUSEDOPS_INLINE void load(int start) {
     Vector<Config::kX, kVector> x[kVectors] = {};
     Vector<Config::kResidual, kVector> residual[kVectors] = {};
@@ -65,14 +77,7 @@ class Row {
         residual[v] = residual[v].load(problem_.residual.data, row_ * problem_.residual.stride + column(start, v));
       }
     }
-    if constexpr (Config::kAhead > 0) {
-      const Index ahead = row_ + Config::kAhead * 1024 / (kSpan * size_of(Config::kX));
-      if (ahead < problem_.rows) {
-#pragma unroll
-        for (int c = threadIdx.x % kRowThreads * 32; c < kSpan; c += kRowThreads * 32)
-          if (c < width_) asm volatile("prefetch.global.L2 [%0];" :: "l"(static_cast<const Element<Config::kX>*>(problem_.x.data) + ahead * problem_.x.stride + c));
-      }
-    }
+    if constexpr (Config::kPrefetchRows > 0) prefetch(row_ + Config::kPrefetchRows);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (kAdds) {
@@ -95,7 +100,7 @@ class Row {
   Total totals_[kVectors];
 };
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, greater(Config::kResidentThreads / Config::kThreads, 1))
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_norm(const __grid_constant__ NormProblem problem) {
   const Index index = Index(blockIdx.x) * (Config::kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const float width = problem.width;

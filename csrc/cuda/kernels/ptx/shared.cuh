@@ -1,4 +1,4 @@
-// Moving data into, out of and through shared memory, on every card.
+// Moving data between global memory, shared memory and registers, on every card.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -20,6 +20,8 @@ FUSEDOPS_INLINE float load_shared(u32 address) {
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
   return value;
 }
+
+FUSEDOPS_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // Copies 16 bytes from global memory, or writes zeros without reading it. Turing has no asynchronous copy.
 FUSEDOPS_INLINE void copy_or_zero(u32 address, const void* source, bool valid) {

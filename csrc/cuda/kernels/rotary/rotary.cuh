@@ -30,7 +30,9 @@ struct Channels {
 FUSEDOPS_INLINE int run_start(int run, int pair, int pairs) {
   return Config::kInterleaved ? 2 * pair + run * kVector : pair + run * pairs;
 }
-FUSEDOPS_INLINE constexpr int place(int i, int side) { return Config::kInterleaved ? 2 * i + side : i + side * kVector; }
+FUSEDOPS_INLINE constexpr int place(int i, int side) {
+  return Config::kInterleaved ? 2 * i + side : i + side * kVector;
+}
 
 template <Dtype kType>
 FUSEDOPS_INLINE void load_runs(float (&values)[2 * kVector], const Channels<kType>& row, int pair, int pairs) {
@@ -42,7 +44,8 @@ FUSEDOPS_INLINE void load_runs(float (&values)[2 * kVector], const Channels<kTyp
   }
 }
 
-FUSEDOPS_INLINE void load_table(float (&values)[2 * kVector], const Channels<Config::kTable>& row, int pair, int pairs) {
+FUSEDOPS_INLINE void load_table(float (&values)[2 * kVector], const Channels<Config::kTable>& row, int pair,
+                                int pairs) {
   if constexpr (Config::kPerChannel) {
     load_runs(values, row, pair, pairs);
   } else {
@@ -90,7 +93,7 @@ FUSEDOPS_INLINE void rotate(const RotaryProblem& problem, const RotaryOperand& o
   }
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_rotary(const __grid_constant__ RotaryProblem problem) {
   const u32 query_blocks = ceil_div<u32>(problem.operands[0].rows(), kBlockRows);
   if (blockIdx.x < query_blocks) {

@@ -53,6 +53,22 @@ class Pipeline {
   Barrier full_[kStages], empty_[kStages];
 };
 
+// Reads what the producer wrote beside a stage. Lane 0 reads for the warp, since it is the one that releases the stage.
+template <class Notice>
+FUSEDOPS_INLINE Notice read_notice(const Notice& shared) {
+  constexpr int kWords = sizeof(Notice) / sizeof(int);
+  int words[kWords] = {};
+  if (lane_index() == 0) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const volatile int*>(&shared)[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) words[i] = uniform(words[i]);
+  Notice notice;
+  memcpy(&notice, words, sizeof(Notice));
+  return notice;
+}
+
 // Consumer warpgroups take turns at the tensor cores, so that one's arithmetic runs under another's products.
 template <int kConsumers>
 class Turns {
