@@ -142,7 +142,8 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
     require(same(value(v).shape[-1], size), "its values have another head size than its keys")
     require(same(k_batch, batch) and same_shape(value(k).shape, value(v).shape), "its q, k and v are broadcast")
     require(same(heads, kv_heads) or number_of(heads) % number_of(kv_heads) == 0, "its q is broadcast over the heads")
-    require(all(abs(x or 0) < 1e30 for x in (scores.scale, scores.softcap)), "its scale is out of range")
+    require(not same(keys, 0), "it has no keys")
+    require(all(not x or 1e-20 <= abs(x) < 1e20 for x in (scores.scale, scores.softcap)), "its scale is out of range")
 
     scores.settle()
     seen = scores.visibility

@@ -8,7 +8,8 @@ from torch.fx import Graph, Node
 
 from fusedops.patterns.layout import evaluate, same_layout
 from fusedops.patterns.nodes import CASTS, arguments, aten, calls, first, is_tensor, number, packet, size_nodes, value
-from fusedops.patterns.writes import Writes, storages
+from fusedops.patterns.refusal import require
+from fusedops.patterns.writes import Writes, possible_aliases, storages
 
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
@@ -21,6 +22,9 @@ def canonicalise(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
         if first(node).op != "placeholder":  # an input's caller would see the effect
             _bypass(node)
+    for node in graph.nodes:
+        reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
+        require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}")
     _undo_private_writes(graph)
     Writes(graph)
     for node in list(graph.nodes):
@@ -44,13 +48,13 @@ def _reuse_sizes(graph: Graph) -> None:
 
 def _undo_private_writes(graph: Graph) -> None:
     """`x.add_(y)` becomes `x + y` where nothing can see the difference."""
-    sharing = defaultdict(list)
+    sharing, hidden = defaultdict(list), set().union(*possible_aliases(graph))
     for node in graph.nodes:
         for storage in storages(node):
             sharing[storage].append(node)
 
     for node in graph.nodes:
-        if not calls(node, *OUT_OF_PLACE):
+        if not calls(node, *OUT_OF_PLACE) or storages(node) & hidden:
             continue
         earlier = [alias for storage in storages(node) for alias in sharing[storage] if alias < node]
         if any(alias.op != "call_function" or any(user > node for user in alias.users) for alias in earlier):

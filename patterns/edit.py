@@ -127,8 +127,11 @@ class Edit:
         self, results: Mapping[Node, Node], private: Collection[Node] = (), shared: Refusal | None = None
     ) -> None:
         """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node."""
-        if shared and not dying_with(results).issuperset(private):
+        dying = dying_with(results)
+        if shared and not dying.issuperset(private):
             raise shared
+        if self._last.meta.get("grad_enabled"):
+            require(all(node.meta.get("grad_enabled", True) for node in dying), "it crosses the end of a no_grad block")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
         device = value(self._last).device
         operands = (node.meta.get("val") for node in self._reads)

@@ -17,7 +17,14 @@ from torch.utils._pytree import tree_leaves
 from fusedops.patterns.nodes import aten, calls, first
 from fusedops.patterns.writes import written_inputs
 
-READS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_stride, aten.view_as_complex)
+READS_STRIDES = (
+    aten.as_strided,
+    aten.as_strided_copy,
+    aten.as_strided_scatter,
+    aten.sym_stride,
+    aten.view_as_complex,
+    aten.view.dtype,
+)
 IGNORES_STRIDES = (aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm)
 VIEWS_OR_FAILS = (aten.view, aten.view_as, aten._unsafe_view)
 
@@ -69,8 +76,6 @@ def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
         return None
     if not calls(node, *VIEWS_OR_FAILS):
         return evaluate(node.target, node.args, node.kwargs, changed)
-    if node.target is aten.view.dtype:
-        return None
     source = changed.get(first(node), first(node).meta["val"])
     result = evaluate(aten.reshape.default, (source, node.meta["val"].shape), {})
     return result if result.untyped_storage()._cdata == source.untyped_storage()._cdata else None

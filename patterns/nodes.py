@@ -37,8 +37,8 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def packet(node: Node) -> Any:
-    """The op that the node calls, whichever overload."""
-    return getattr(node.target, "overloadpacket", node.target)
+    """The op that the node calls, whichever overload. `view(dtype)` is no reshape, so it stands apart."""
+    return node.target if node.target is aten.view.dtype else getattr(node.target, "overloadpacket", node.target)
 
 
 def first(node: Node) -> Any:

@@ -46,6 +46,7 @@ class _Recorder(Interpreter):
 
         last = self.tracer.graph._root.prev
         autocast = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        modes = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
         if isinstance(n.target, HigherOrderOperator):
             result = n.meta.get("example_value")
             track_tensor_tree(result, self.tracer.proxy(self._copy(n)), constant=None, tracer=self.tracer)
@@ -61,7 +62,7 @@ class _Recorder(Interpreter):
 
         while last.next is not self.tracer.graph._root:
             last = last.next
-            last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | {"autocast": autocast}
+            last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
         return result
 
     def _copy(self, node: Node) -> Node:

@@ -87,6 +87,7 @@ def _rotation_at(join: Node) -> Rotation:
     interleaved = calls(join, aten.stack)
     joined = expect(sole_user(join)) if interleaved else join
     if interleaved:
+        expect(value(join).dim() >= 2)
         *leading, pairs, _ = value(join).shape
         expect(calls(joined, *RESHAPES) and same_shape(value(joined).shape, [*leading, 2 * pairs]))
     left, right = named["tensors"]

@@ -49,7 +49,7 @@ class Scores:
 
     def settle(self) -> None:
         """Turns the hidings into `visibility`. A finite fill hides only by itself: beside another, it is a number."""
-        alone = len(self.hidings) == 1 and not self.biases
+        alone = len(self.hidings) == 1 and not self.biases and self.visibility == Visibility()
         for hiding in self.hidings:
             if hiding.fill == -math.inf or alone:
                 self.visibility.restrict(hiding.mask, hiding.truth)
@@ -110,8 +110,11 @@ def read_steps(path: list[Node]) -> Scores:
     scores, factor, inside_tanh = Scores(), 1.0, None
     for before, node in itertools.pairwise(path):
         other = next((x for x in node.args[:2] if x is not before), None)
+        in_half, unmasked = value(node).dtype == torch.float16, not scores.biases and not scores.hidings
+        if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
+            require(unmasked, "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf")
         if calls(node, aten.mul, aten.div, aten.tanh):
-            require(not scores.biases and not scores.hidings, "its scores are scaled after a mask or a bias")
+            require(unmasked, "its scores are scaled after a mask or a bias")
         if calls(node, aten.tanh):
             require(inside_tanh is None, "its scores pass through tanh twice")
             factor, inside_tanh = 1.0, factor
@@ -121,11 +124,11 @@ def read_steps(path: list[Node]) -> Scores:
             factor = factor * constant if calls(node, aten.mul) else factor / constant
         elif calls(node, aten.add):
             require(is_tensor(other), "a constant is added to its scores")
-            scores.add(other, in_half=value(node).dtype == torch.float16)  # type: ignore[arg-type]
+            scores.add(other, in_half)  # type: ignore[arg-type]
         elif choice := _choice(node):
             hiding = choice[1]
             require(
-                hiding.fill <= LOW_FILL or _is_half_min(hiding),
+                hiding.fill <= LOW_FILL or (in_half and _is_half_min(hiding)),
                 f"its mask fills with {hiding.fill:g}",
                 "fill with -inf",
             )

@@ -28,6 +28,12 @@ def written_inputs(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(mutable) if isinstance(leaf, Node)]
 
 
+def possible_aliases(graph: Graph) -> list[set[StorageWeakRef]]:
+    """A higher-order op may return views of its inputs, and its fake results would not show it."""
+    opaque = (node for node in graph.nodes if isinstance(node.target, HigherOrderOperator))
+    return [storages(node).union(*map(storages, node.all_input_nodes)) for node in opaque]
+
+
 class Writes:
     """Also sets `meta["written"]` on each node whose result is changed after it is made."""
 
@@ -36,6 +42,9 @@ class Writes:
         for node in graph.nodes:
             for storage in {storage for target in written_inputs(node) for storage in storages(target)}:
                 self._writers[storage].append(node)
+        groups = possible_aliases(graph)
+        for group in groups + groups[::-1]:
+            self._writers |= dict.fromkeys(group, sorted({node for each in group for node in self._writers[each]}))
         for node in graph.nodes:
             node.meta.pop("written", None)
             if self.between(node, node, graph.output_node()):

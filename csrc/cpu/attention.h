@@ -11,7 +11,6 @@
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 constexpr int kTileKeys = 64;
-constexpr int kLongestSum = 64;  // larger heads are summed in parts, which keeps the rounding error down
 constexpr int kPanels = kTileQueries / kPanelWidth;
 
 struct Head {
@@ -94,8 +93,6 @@ class QueryPanel {
   }
 
  private:
-  FUSEDOPS_INLINE static float& lane(PanelRow& row, int query) { return reinterpret_cast<float*>(row)[query]; }
-
   Index token_offset(const Strided& tensor, int query) const {
     return tensor.offset(head_.sample, head_.head, head_.sequence.first_query + first_query_ + query);
   }

@@ -6,6 +6,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/mask_plan.h"
 #include "cpu/norm.h"
+#include "cpu/product.h"
 #include "cpu/rotary.h"
 
 #define FUSEDOPS_QUOTE(word) #word
@@ -14,6 +15,6 @@
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA), attention, plan_mask, norm, rotary, epilogue};
+const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA), attention, plan_mask, short_product, norm, rotary, epilogue};
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

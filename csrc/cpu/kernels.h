@@ -10,6 +10,9 @@ namespace fusedops::cpu {
 
 constexpr int kTileQueries = MaskPlan::kBlockQueries;
 
+// The rows that short_product takes. With fewer, most of its lanes would idle.
+constexpr int kMinShortRows = 12, kMaxShortRows = 64;
+
 struct Kernels {
   const char* name;
 
@@ -17,6 +20,8 @@ struct Kernels {
   void (*attention)(const AttentionProblem&, Index begin, Index end);
   // An item is one row of the plan's blocks.
   void (*plan_mask)(const MaskPlanProblem&, Index begin, Index end);
+  // An item is a column. It takes fp32 with a dense depth, and leaves the epilogue to be done.
+  void (*short_product)(const LinearProblem&, Index begin, Index end);
   // For the rest an item is a row. Rotary counts q's rows and then k's.
   void (*norm)(const NormProblem&, Index begin, Index end);
   void (*rotary)(const RotaryProblem&, Index begin, Index end);

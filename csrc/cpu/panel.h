@@ -1,14 +1,18 @@
-// The small matrix product inside attention.
+// The small matrix product at the heart of attention and of the short product.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
-// A panel is a matrix whose rows are two vectors, one lane for each of kPanelWidth queries.
+// A panel is a matrix whose rows are two vectors, one lane for each of kPanelWidth tokens.
 constexpr int kPanelVectors = 2;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 using PanelRow = Floats[kPanelVectors];
+
+FUSEDOPS_INLINE float& lane(PanelRow& row, int index) { return reinterpret_cast<float*>(row)[index]; }
+
+constexpr int kLongestSum = 64;  // deeper products are summed in parts, which keeps the rounding error down
 
 // A matrix read one element at a time, so any strides will do.
 struct Matrix {

@@ -47,8 +47,8 @@ class Attention {
     problem_.scale = scale.value_or(1.0 / std::sqrt(double(problem_.head_dim)));
     problem_.softcap = softcap;
     call_.require(std::isfinite(problem_.scale), "scale is ", problem_.scale, ", but must be finite");
-    call_.require(softcap >= 0 && std::isfinite(problem_.softcap), "softcap is ", softcap,
-                  ", but must be finite and not negative");
+    call_.require(softcap == 0 || (softcap >= 1e-20 && softcap <= 1e20), "softcap is ", softcap,
+                  ", but must be 0, or from 1e-20 to 1e20");
     call_.require(dropout_p == 0, "dropout_p is ", dropout_p, ", but only 0 is supported");
   }
 

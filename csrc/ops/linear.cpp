@@ -71,6 +71,18 @@ bool try_fused_kernel(const Call& call, Layer& layer, const EpilogueProblem& aft
   return true;
 }
 
+// out = x @ weight^T + bias, for matrices.
+void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias) {
+  const Index rows = x.size(0), depth = x.size(1);
+  const bool is_short = rows >= cpu::kMinShortRows && rows <= cpu::kMaxShortRows && depth > 0;
+  if (call.on_gpu() || x.dtype != Dtype::kFloat32 || bias || !is_short || !weight.last_axis_is_dense()) {
+    return library_product(call, out, x, transposed(weight), bias);
+  }
+  const EpilogueProblem result = {call.rows(out), {}, {}, {}, rows, int(out.size(1)), Activation::kNone};
+  const LinearProblem problem = {call.rows(x), call.rows(weight), {}, false, int(depth), result};
+  call.in_parallel(cpu::kernels().short_product, problem, result.columns, depth);
+}
+
 // The operands are checked, and `layer.x` is the call's first.
 Tensor run_layer(const Call& call, Layer& layer, Activation activation) {
   const int columns = call.bounded(layer.weight.size(0), "the number of outputs");
@@ -86,13 +98,13 @@ Tensor run_layer(const Call& call, Layer& layer, Activation activation) {
   Operand up;
   if (layer.up_weight) {
     up = call.empty({rows, columns}, layer.x.type);
-    library_product(call, up, x_matrix, transposed(layer.up_weight), layer.up_bias);
+    product(call, up, x_matrix, layer.up_weight, layer.up_bias);
     after.up = call.rows(up);
   }
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
   const bool bias_after = y.dtype == Dtype::kFloat32 && has_work(after);
-  library_product(call, as_matrix(call, y), x_matrix, transposed(layer.weight), bias_after ? Operand() : layer.bias);
+  product(call, as_matrix(call, y), x_matrix, layer.weight, bias_after ? Operand() : layer.bias);
   if (bias_after) after.bias = bias;
   run_epilogue(call, after);
   return *y.tensor;

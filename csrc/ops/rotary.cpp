@@ -126,10 +126,11 @@ bool overlaps_itself(const Operand& x) {
 bool are_apart(const Operand& a, const Operand& b) {
   constexpr Index kWhole = std::numeric_limits<Index>::max();
   const Index gap = (static_cast<char*>(b.data) - static_cast<char*>(a.data)) / size_of(a.dtype);
+  if (a.sizes.elements() == 0 || b.sizes.elements() == 0) return true;
   if (gap < 0) return are_apart(b, a);
   if (gap >= span_below(a, kWhole)) return true;
   for (const int candidate : axes_by_stride(a)) {
-    const Index period = a.stride(candidate), start = gap % period;
+    const Index period = greater<Index>(a.stride(candidate), 1), start = gap % period;
     bool periodic = true;
     for (const Operand* x : {&a, &b}) {
       for (const int axis : axes_by_stride(*x)) periodic &= x->stride(axis) < period || x->stride(axis) % period == 0;
@@ -151,8 +152,12 @@ void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleave
     call.require(x->sizes.elements() == 0 || !overlaps_itself(*x), x->name,
                  " has elements that share memory, so it cannot be written in place");
   }
-  call.require(r.q.sizes.elements() == 0 || r.k.sizes.elements() == 0 || are_apart(r.q, r.k),
-               "q and k share memory, so they cannot be written in place");
+  call.require(are_apart(r.q, r.k), "q and k share memory, so they cannot be written in place");
+  for (const Operand* table : {&r.cos, &r.sin}) {
+    const bool comparable = table->type == r.q.type;
+    call.require(!comparable || (are_apart(r.q, *table) && are_apart(r.k, *table)), table->name,
+                 " and q or k share memory, so they cannot be written in place");
+  }
   run(call, r, r.q, r.k);
 }
 

@@ -19,8 +19,15 @@ def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function that gives these ops' results their real shapes, strides and types."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        # A call with one weight still on the meta device lands here too, and must not pass for a real result.
+        def checked(name: str, *args: Any) -> Any:
+            devices = sorted({str(value.device) for value in args if isinstance(value, Tensor)})
+            if len(devices) > 1:
+                raise ValueError(f"{name}: the tensors are on {' and '.join(devices)}, but must be on one device")
+            return function(*args)
+
         for name in names:
-            torch.library.register_fake(f"fusedops::{name}", function, lib=library)
+            torch.library.register_fake(f"fusedops::{name}", partial(checked, name), lib=library)
         return function
 
     return register

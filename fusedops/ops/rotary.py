@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from fusedops.ops.registry import fake, forward_only, library, ops
 
@@ -86,6 +87,19 @@ def _count_the_write(keys: torch._C.DispatchKeySet, *args: Any) -> None:
         ops.rotary_.default.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args)
 
 
+def _functionalise(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
+    """With dynamic shapes, Inductor can drop the offset of a slice that an op writes. Copying back avoids that."""
+    if not any(
+        isinstance(size, torch.SymInt) for x in args[:2] for size in (*x.shape, *x.stride(), x.storage_offset())
+    ):
+        mode.__torch_dispatch__(op, types, args, kwargs)
+        return
+    with mode:
+        for target, result in zip(args[:2], ops.rotary.default(*args, **kwargs), strict=True):
+            target.copy_(result)
+
+
 forward_only("rotary")
+torch.library.register_torch_dispatch("fusedops::rotary_", FunctionalTensorMode, _functionalise, lib=library)
 library.impl("rotary_", _refuse_gradients, "Autograd", with_keyset=True)
 library.impl("rotary_", _count_the_write, "ADInplaceOrView", with_keyset=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.ops.samples import NAMES, op, samples
+from tests.ops.samples import NAMES, PUBLIC, op, samples
 from tests.tensors import runs_attention
 
 
@@ -28,6 +28,7 @@ CASES = [
     ("attention", {"mask": torch.Tensor.long}, "mask is int64, but must be bool"),
     ("attention", {"window_left": -2}, "window_left is -2"),
     ("attention", {"softcap": -1.0}, "softcap is -1"),
+    ("attention", {"softcap": 1e-50}, "softcap is 1e-50"),
     ("attention", {"scale": math.nan}, "scale is nan"),
     ("attention", {"dropout_p": 0.1}, "dropout_p is 0.1"),
     ("attention", {"q": lambda x: x[:, :, :1].expand(2, 4, 2**29 + 1, 32)}, "number of queries .* past the limit"),
@@ -87,6 +88,14 @@ def test_tensors_on_different_devices(name):
     for key in tensor_names(sample):
         with pytest.raises(ValueError, match=f"{key} is on cpu"):
             op(name)(**sample | {key: sample[key].cpu()})
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_tensor_left_on_the_meta_device(name):
+    sample = samples("cpu")[name]
+    for key in tensor_names(sample):
+        with pytest.raises(ValueError, match="on cpu and meta"):
+            op(name)(**sample | {key: sample[key].to("meta")})
 
 
 @pytest.mark.gpu

@@ -100,6 +100,8 @@ def test_in_place_refuses_shared_memory(make):
     for q, k in [(x, x), (x[:, :3], x[:, 2:]), (x[:, 1:], x[:, :2]), (x[:, :1].expand(9, 2, 64), x[:, 2:])]:
         with pytest.raises(ValueError, match="share memory"):
             fusedops.rotary_(q, k, cos, sin)
+    with pytest.raises(ValueError, match="cos and q or k share memory"):
+        fusedops.rotary_(x, before[:, :0], x[:, :1, :32], sin)
     assert torch.equal(x, before)
 
 

@@ -78,6 +78,11 @@ def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
     check(function, *inputs, attention=1)
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_finite_fill_beside_is_causal_never_shows_later_keys(inputs):
+    check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST), is_causal=True), *inputs, attention=1)
+
+
 def test_the_lowest_fp16_fill_gives_the_mean_of_v(inputs):
     q, k, v = (x.half() for x in inputs[:3])
 
@@ -185,6 +190,9 @@ def v_changed_on_the_way(q, k, v, m):
         ("scaled after a mask", lambda q, k, v, m: attend((q @ k.mT + v) * 0.5, v)),
         ("fills with -5", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -5.0), v)),
         ("beside another mask", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -1e9) + v, v)),
+        ("fills with -65504", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -65504.0), v)),
+        ("narrowed after a mask", lambda q, k, v, m: (q @ k.mT).masked_fill(~m, -1e9).half().softmax(-1).to(v) @ v),
+        ("no keys", lambda q, k, v, m: attend((q @ k[:, :, :0].mT).masked_fill(m[..., :0], -1e9), v[:, :, :0])),
         ("larger than its scores", lambda q, k, v, m: attend(q[:1] @ k[:1].mT + v, v)),
         ("another head size", lambda q, k, v, m: sdpa(q, k, v[..., :8])),
         ("broadcast", lambda q, k, v, m: attend(q @ k[:1].mT, v[:1])),

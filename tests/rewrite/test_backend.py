@@ -170,6 +170,34 @@ def test_what_surrounds_the_patterns_survives(inputs, function):
     assert ops_run(function, inputs, function, fullgraph=True) == {"_linear", "_norm"}
 
 
+def test_a_shape_changed_in_place_leaves_the_graph_alone(inputs):
+    def transposing(x, w):
+        h = x * 2
+        return block(h, w), h[:].t_()
+
+    check(transposing, *inputs, skipped="shape or storage in place")
+
+
+def test_a_view_that_comes_out_of_a_higher_order_op_sees_later_writes(inputs):
+    def aliasing(x, w):
+        h = x * 2
+        row = checkpoint(lambda a: a[0], h, use_reentrant=False)
+        h.add_(1)
+        return block(h, w), row
+
+    assert ops_run(aliasing, inputs, aliasing) == {"_linear", "_norm"}
+
+
+def test_a_match_never_carries_a_weight_out_of_no_grad(inputs):
+    def leaving(x, w):
+        with torch.no_grad():
+            h = F.linear(x, w)
+        return F.relu(h)
+
+    with torch.enable_grad():
+        check(leaving, inputs[0], inputs[1].requires_grad_(), skipped="no_grad block")
+
+
 def test_random_numbers_are_drawn_as_before(inputs):
     def noisy(x, w):
         torch.rand(3)

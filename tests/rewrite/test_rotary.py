@@ -98,6 +98,7 @@ def test_near_misses(inputs, reason, function):
         lambda q, k, cos, sin: q * cos + torch.cat((-q[..., 1::2], q[..., ::2]), -1) * sin,
         lambda q, k, cos, sin: q * cos + torch.stack((-q[..., 8:], q[..., :8]), -1).flatten(-2) * sin,
         lambda q, k, cos, sin: q * cos - torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
+        lambda q, k, cos, sin: torch.stack([q.amax(), k.amax()]),
         lambda q, k, cos, sin: q.mT * cos + torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
     ],
 )
