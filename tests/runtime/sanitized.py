@@ -3,6 +3,7 @@
 import torch
 
 import fusedops
+from fusedops import _native
 from tests.tensors import offsets, runs_attention
 
 
@@ -27,8 +28,10 @@ def main():
         fusedops.add_layer_norm(make(5, width), make(5, width), make(width), make(width))
     for pairs in (16, 5):
         fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
+    # racecheck crashes in the kernels that cuBLAS picks for aligned 16-bit products, so those go to our GEMM only.
+    depth = 72 if _native.Card.of_device(0).arch == 90 else 71
     for rows, columns in [(70, 136), (70, 133), (2200, 2056)]:
-        x, weight = make(rows, 72), make(columns, 72)
+        x, weight = make(rows, depth), make(columns, depth)
         fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
         fusedops.gated_linear(x, weight, weight)
     torch.cuda.synchronize()
