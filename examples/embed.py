@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-QUESTION = "How do I make my model run faster?"
+QUESTION = "How can a neural network run faster on a GPU?"
 ANSWERS = ["Knead the dough for ten minutes.", "Fused kernels speed up neural networks.", "The train leaves at noon."]
 
 

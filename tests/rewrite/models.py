@@ -35,8 +35,8 @@ def batch(device, rows=4, length=37, padded=True):
     return {"input_ids": torch.randint(100, (rows, length), device=device), "attention_mask": mask.to(device)}
 
 
-def assert_matches_eager(actual, model, inputs):
-    """Every position is compared, padding too, and the K/V cache if there is one."""
+def assert_matches_eager(actual, model, inputs, peer=None):
+    """Every position is compared, padding too, and the K/V cache if there is one. `peer` sets the allowed error."""
 
     def tensors(output):
         cache = getattr(output, "past_key_values", None)
@@ -44,7 +44,7 @@ def assert_matches_eager(actual, model, inputs):
 
     with torch.autocast(model.device.type, enabled=False):
         exact = exact_twin(model)(**inputs)
-    assert_accurate(tensors(actual), tensors(model(**inputs)), tensors(exact))
+    assert_accurate(tensors(actual), tensors((peer or model)(**inputs)), tensors(exact))
 
 
 def exact_twin(model):

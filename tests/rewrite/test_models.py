@@ -2,7 +2,6 @@ import pytest
 import torch
 import transformers as hf
 
-import fusedops
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import CONFIGS, assert_matches_eager, batch, build, counts
 from tests.tensors import need_attention
@@ -118,6 +117,8 @@ def test_real_weights(device, repository, kind, layers):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     inputs = dict(tokenizer(TEXTS, padding=True, return_tensors="pt").to(device))
     model = hf.AutoModel.from_pretrained(repository, dtype=torch.float32).to(device)
-    report = fusedops.explain(model, **inputs)
-    assert (report.fused, report.skipped) == (counts(kind, layers), [])
-    assert_matches_eager(torch.compile(model, backend="fusedops")(**inputs), model, inputs)
+    rewritten = Rewritten()
+    assert_matches_eager(torch.compile(model, backend=rewritten)(**inputs), model, inputs)
+    assert (rewritten.report.fused, rewritten.report.skipped) == (counts(kind, layers), [])
+    # Inductor's own code adds rounding of its own, so with it in the path the peer is stock Inductor.
+    assert_matches_eager(torch.compile(model, backend="fusedops")(**inputs), model, inputs, torch.compile(model))
