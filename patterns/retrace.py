@@ -1,6 +1,7 @@
 """From Dynamo's graph of Python calls to pre-dispatch ATen, where each operation has one spelling, and back."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -149,6 +150,15 @@ def _require_plain_inference(graph: Graph) -> None:
         require(plain and tensor.layout == torch.strided, "it uses a tensor subclass, a sparse layout or torch.func")
 
 
-def _fake_mode(graph: Graph) -> Any:
+@contextmanager
+def _fake_mode(graph: Graph) -> Iterator[None]:
+    """The mode of Dynamo's example values. The backend was given another, which torch 2.10 must not find meanwhile."""
+    context = torch._guards.TracingContext.get()
     modes = [tensor.fake_mode for _, tensor in _example_tensors(graph) if isinstance(tensor, FakeTensor)]
-    return modes[0] if modes else torch._guards.TracingContext.get().fake_mode
+    backends: Any = context.fake_mode
+    context.fake_mode = mode = modes[0] if modes else backends
+    try:
+        with mode:
+            yield
+    finally:
+        context.fake_mode = backends

@@ -44,7 +44,7 @@ def assert_matches_eager(actual, model, inputs, peer=None):
 
     with torch.autocast(model.device.type, enabled=False):
         exact = exact_twin(model)(**inputs)
-    assert_accurate(tensors(actual), tensors((peer or model)(**inputs)), tensors(exact))
+    assert_accurate(tensors(actual), tensors((model if peer is None else peer)(**inputs)), tensors(exact))
 
 
 def exact_twin(model):
