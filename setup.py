@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
 LIBRARY = "libfusedops.so"
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-Wall", "-Wno-psabi", f"-I{CSRC}"]
+SYSTEM_LIBRARIES = ["-ldl", "-pthread"]
 TORCH_2_10 = "0x020a000000000000"
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
@@ -81,7 +82,13 @@ def ninja_file(torch: Path, module: str) -> str:
                 "link",
                 LIBRARY,
                 list(units),
-                [f"-Wl,-soname,{LIBRARY}", "-Wl,-rpath,$ORIGIN/../torch/lib", f"-L{torch}/lib", "-ltorch_cpu", "-ldl"],
+                [
+                    f"-Wl,-soname,{LIBRARY}",
+                    "-Wl,-rpath,$ORIGIN/../torch/lib",
+                    f"-L{torch}/lib",
+                    "-ltorch_cpu",
+                    *SYSTEM_LIBRARIES,
+                ],
             ),
             ninja_step("link", module, ["native.o", LIBRARY], ["-Wl,-rpath,$ORIGIN"]),
         ]

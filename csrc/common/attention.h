@@ -23,6 +23,11 @@ struct AttentionProblem {
   const int* query_offsets;
   const int* key_offsets;
 
+  // Packed rows that came from a padded batch of this length. The plan then has a matrix for each sequence, over its
+  // packed rows, while the biases keep the padded shape and are read at each row's own position.
+  int padded_length;
+  const Index* positions;  // within its sample, for each packed row
+
   // Query i sees key j when band_low <= j - (i + keys - queries) <= band_high. This covers causal masks and windows.
   int band_low, band_high;
   MaskPlan plan;  // `bits` is null without a boolean mask
@@ -35,6 +40,11 @@ struct AttentionProblem {
   Strided empty_rows;
 
   FUSEDOPS_INLINE constexpr bool is_packed() const { return query_offsets != nullptr; }
+
+  // A few new queries before a longer run of keys, as in a step of decoding.
+  FUSEDOPS_INLINE constexpr bool decodes(int most_queries) const {
+    return !is_packed() && queries <= most_queries && queries < keys;
+  }
 
   // Packed rows past the last offset form one more sequence, which has no keys.
   FUSEDOPS_INLINE constexpr int sequences() const { return batch + is_packed(); }
@@ -49,8 +59,13 @@ struct AttentionProblem {
     const int first_query = first_query_of(index);
     if (index == batch) return {first_query, queries - first_query, 0, 0};
     const int first_key = clamped(key_offsets[index], 0, keys);
-    return {first_query, greater(first_query_of(index + 1) - first_query, 0), first_key,
-            clamped(key_offsets[index + 1], first_key, keys) - first_key};
+    return {first_query, clamped(first_query_of(index + 1) - first_query, 0, padded_length), first_key,
+            lesser(clamped(key_offsets[index + 1], first_key, keys) - first_key, padded_length)};
+  }
+
+  // For the biases, where `token` counts from a sequence's first row.
+  FUSEDOPS_INLINE constexpr int position_of(const Sequence& s, int token) const {
+    return is_packed() ? clamped<int>(positions[s.first_query + token], 0, padded_length - 1) : token;
   }
 
   // The band's ends for one query, inclusive. A query sees nothing when the first lies past the last.

@@ -4,11 +4,14 @@
 
 namespace fusedops {
 
-enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu, kGeluSigmoid };
 
 // The tanh form of GELU is x * sigmoid(x * (kGeluTanhLinear + kGeluTanhCubic * x^2)).
 constexpr float kGeluTanhLinear = 1.5957691216057308f;
 constexpr float kGeluTanhCubic = kGeluTanhLinear * 0.044715f;
+
+// The sigmoid form, which CLIP calls quick GELU, is x * sigmoid(x * kGeluSigmoidSlope).
+constexpr float kGeluSigmoidSlope = 1.702f;
 
 // What follows the product:  y = activation(y + bias) * up + residual.  All operands have y's type.
 struct EpilogueProblem {
@@ -16,6 +19,11 @@ struct EpilogueProblem {
   Index rows;
   int columns;
   Activation activation;
+
+  FUSEDOPS_INLINE constexpr bool has_work() const {
+    return activation != Activation::kNone || bias.dtype != Dtype::kNone || up.dtype != Dtype::kNone ||
+           residual.dtype != Dtype::kNone;
+  }
 };
 
 // The product and its epilogue in one kernel. With `up_weight`, `up` is a second product of the same x.
@@ -24,6 +32,37 @@ struct LinearProblem {
   bool weight_transposed;  // the weights' rows are [depth, columns] rather than [columns, depth]
   int depth;
   EpilogueProblem epilogue;
+};
+
+constexpr int kMaxSiblings = 3;
+
+// Products of one x, in one launch. They differ only in their weights, biases and results.
+struct LinearGroup {
+  LinearProblem parts[kMaxSiblings];
+  int count;
+
+  // If present, x is first RMS-normalised, and scaled by gain + gain_offset. Only the kernel for few rows does that.
+  Rows gain;
+  float eps, gain_offset;
+
+  // The parts' columns are cut into tiles of `width`, which are numbered one part after another.
+  struct Tile {
+    int part, column;
+  };
+
+  FUSEDOPS_INLINE constexpr int tiles(int width) const {
+    int total = 0;
+    for (int part = 0; part < count; ++part) total += ceil_div(parts[part].epilogue.columns, width);
+    return total;
+  }
+
+  FUSEDOPS_INLINE constexpr Tile tile(int index, int width) const {
+    int part = 0;
+    for (; part + 1 < count && index * width >= parts[part].epilogue.columns; ++part) {
+      index -= ceil_div(parts[part].epilogue.columns, width);
+    }
+    return {part, index * width};
+  }
 };
 
 }  // namespace fusedops

@@ -44,6 +44,30 @@ struct MaskPlanProblem {
   Strided mask;  // one byte an element: [batch, heads, queries, keys]
   int keys;
   MaskPlan plan;
+
+  // To plan over packed rows: `batch + 1` offsets into `positions`, which holds each row's place in the mask. The band
+  // then hides what lies outside lowest <= key's position - query's position <= highest.
+  const int* offsets;
+  const Index* positions;
+  int packed_rows, lowest, highest;
+
+  struct Sample {
+    int first, count;
+  };
+
+  // Clamped, since a GPU cannot check the offsets first.
+  FUSEDOPS_INLINE constexpr Sample sample(int index) const {
+    const int first = clamped(offsets[index], 0, packed_rows);
+    return {first, clamped(offsets[index + 1] - first, 0, lesser(keys, packed_rows - first))};
+  }
+
+  // For a query and a key below the sample's count.
+  FUSEDOPS_INLINE bool shows(int index, Sample rows, int head, int query, int key) const {
+    const int from = clamped<int>(positions[rows.first + query], 0, keys - 1),
+              to = clamped<int>(positions[rows.first + key], 0, keys - 1);
+    return to - from >= lowest && to - from <= highest &&
+           static_cast<const unsigned char*>(mask.data)[mask.offset(index, head, from, to)];
+  }
 };
 
 }  // namespace fusedops

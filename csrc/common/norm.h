@@ -4,7 +4,7 @@
 
 namespace fusedops {
 
-// total = x + residual, rounded to total's type;  y = normalise(total) * weight + bias
+// total = x + residual, rounded to total's type;  y = normalise(total) * (weight + weight_offset) + bias
 struct NormProblem {
   Rows x, residual;
   Rows weight, bias;  // one row each
@@ -14,6 +14,7 @@ struct NormProblem {
   int width;
   float eps;
   bool centered;  // LayerNorm subtracts the mean, RMSNorm does not
+  float weight_offset;
 };
 
 }  // namespace fusedops

@@ -147,8 +147,14 @@ class QueryPanel {
   void add_bias(PanelRow* scores, const Strided& bias, int begin, int end) const {
     for (int query = 0; query < count_; ++query) {
       float row[kTileKeys];
-      gather(row, bias.data, bias.dtype, bias.offset(head_.sample, head_.head, first_query_ + query, begin),
-             bias.strides[3], end - begin);
+      const auto place = [&](int token) { return problem_->position_of(head_.sequence, token); };
+      const Index start = bias.offset(head_.sample, head_.head, place(first_query_ + query));
+      if (place(end - 1) - place(begin) == end - 1 - begin) {
+        gather(row, bias.data, bias.dtype, start + place(begin) * bias.strides[3], bias.strides[3], end - begin);
+      } else {
+        for (int key = begin; key < end; ++key)
+          gather(row + key - begin, bias.data, bias.dtype, start + place(key) * bias.strides[3], 0, 1);
+      }
       for (int key = 0; key < end - begin; ++key) lane(scores[key], query) += row[key];
     }
   }
@@ -224,7 +230,7 @@ inline void attention(const AttentionProblem& problem, Index begin, Index end) {
     const int head = item / slots % problem.heads, sample = item / slots / problem.heads;
     const int index = problem.is_packed() ? sequence_of_slot(problem, slot) : sample;
     if (problem.is_packed()) slot -= problem.first_slot(index, kTileQueries);
-    attend_tile(problem, {problem.sequence(index), sample, head, head / (problem.heads / problem.kv_heads)},
+    attend_tile(problem, {problem.sequence(index), index, head, head / (problem.heads / problem.kv_heads)},
                 slot * kTileQueries);
   }
 }

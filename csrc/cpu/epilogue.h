@@ -28,6 +28,7 @@ FUSEDOPS_INLINE Floats activate(Floats x) {
   if constexpr (kActivation == Activation::kGelu) return gelu(x);
   if constexpr (kActivation == Activation::kGeluTanh) return x / (1.f + exp2(x * (x * x * kCubic + kLinear)));
   if constexpr (kActivation == Activation::kSilu) return x / (1.f + exp2(x * -kLog2E));
+  if constexpr (kActivation == Activation::kGeluSigmoid) return x / (1.f + exp2(x * (-kLog2E * kGeluSigmoidSlope)));
   return x;
 }
 
@@ -64,6 +65,8 @@ inline void epilogue(const EpilogueProblem& problem, Index begin, Index end) {
       return finish_rows<Activation::kGeluTanh>(problem, begin, end);
     case Activation::kSilu:
       return finish_rows<Activation::kSilu>(problem, begin, end);
+    case Activation::kGeluSigmoid:
+      return finish_rows<Activation::kGeluSigmoid>(problem, begin, end);
   }
 }
 

@@ -3,6 +3,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention.h"
+#include "cpu/decode.h"
 #include "cpu/epilogue.h"
 #include "cpu/mask_plan.h"
 #include "cpu/norm.h"
@@ -15,6 +16,7 @@
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA), attention, plan_mask, short_product, norm, rotary, epilogue};
+const Kernels kKernels = {
+    FUSEDOPS_NAME(FUSEDOPS_ISA), attention, decode, plan_mask, short_product, norm, rotary, epilogue};
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -13,16 +13,27 @@ constexpr int kTileQueries = MaskPlan::kBlockQueries;
 // The rows that short_product takes. With fewer, most of its lanes would idle.
 constexpr int kMinShortRows = 12, kMaxShortRows = 64;
 
+// y = x weight^T in fp32.
+struct ShortProduct {
+  Rows x, weight, y;
+  int rows, depth;
+};
+
+// With no more queries than this, a lane for each would leave most lanes idle.
+constexpr int kMaxDecodeQueries = 4;
+
 struct Kernels {
   const char* name;
 
   // An item is one head of one slot: kTileQueries queries of a sample, or a packed slot of that size.
   void (*attention)(const AttentionProblem&, Index begin, Index end);
+  // For a few queries. An item is one K and V head of one sample.
+  void (*decode)(const AttentionProblem&, Index begin, Index end);
   // An item is one row of the plan's blocks.
   void (*plan_mask)(const MaskPlanProblem&, Index begin, Index end);
-  // An item is a column. It takes fp32 with a dense depth, and leaves the epilogue to be done.
-  void (*short_product)(const LinearProblem&, Index begin, Index end);
-  // For the rest an item is a row. Rotary counts q's rows and then k's.
+  // An item is a column.
+  void (*short_product)(const ShortProduct&, Index begin, Index end);
+  // For the rest an item is a row. Rotary counts the rows of its operands one after another.
   void (*norm)(const NormProblem&, Index begin, Index end);
   void (*rotary)(const RotaryProblem&, Index begin, Index end);
   void (*epilogue)(const EpilogueProblem&, Index begin, Index end);

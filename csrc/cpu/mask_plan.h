@@ -25,6 +25,17 @@ inline MaskPlan::Flags pack_block(unsigned* words, const unsigned char* keys, In
   return (visible > 0 ? MaskPlan::kSomeVisible : 0) | (visible < count ? MaskPlan::kSomeHidden : 0);
 }
 
+// The same for packed rows, whose entries are first looked up by position.
+inline MaskPlan::Flags pack_packed_block(unsigned* words, const MaskPlanProblem& problem, Index matrix, int query,
+                                         int first_key) {
+  const int index = matrix / problem.plan.heads, head = matrix % problem.plan.heads;
+  const MaskPlanProblem::Sample rows = problem.sample(index);
+  const int count = query < rows.count ? clamped(rows.count - first_key, 0, MaskPlan::kBlockKeys) : 0;
+  unsigned char keys[MaskPlan::kBlockKeys];
+  for (int key = 0; key < count; ++key) keys[key] = problem.shows(index, rows, head, query, first_key + key);
+  return pack_block(words, keys, 1, count);
+}
+
 inline void plan_mask(const MaskPlanProblem& problem, Index begin, Index end) {
   const MaskPlan& plan = problem.plan;
   const Strided& mask = problem.mask;
@@ -36,10 +47,14 @@ inline void plan_mask(const MaskPlanProblem& problem, Index begin, Index end) {
     for (int query = first_query; query < lesser(first_query + MaskPlan::kBlockQueries, plan.queries); ++query) {
       for (int block = 0; block < plan.key_blocks; ++block) {
         const int key = block * MaskPlan::kBlockKeys;
+        unsigned* words = plan.bits_of(matrix, query) + MaskPlan::word_of(key);
+        if (problem.offsets != nullptr) {
+          flags[block] |= pack_packed_block(words, problem, matrix, query, key);
+          continue;
+        }
         const auto* keys = static_cast<const unsigned char*>(mask.data) +
                            mask.offset(matrix / plan.heads, matrix % plan.heads, query, key);
-        flags[block] |= pack_block(plan.bits_of(matrix, query) + MaskPlan::word_of(key), keys, mask.strides[3],
-                                   lesser(MaskPlan::kBlockKeys, problem.keys - key));
+        flags[block] |= pack_block(words, keys, mask.strides[3], lesser(MaskPlan::kBlockKeys, problem.keys - key));
       }
     }
   }

@@ -29,7 +29,7 @@ class NormRow {
       const float* bias = floats_of(buffers_[1], problem_.bias, 0, column, count);
       for (int i = 0; i < count; i += kLanes) {
         Floats y = (load(values + i) - mean - float(drift)) * scale;
-        if (weight) y *= load(weight + i);
+        if (weight) y *= load(weight + i) + problem_.weight_offset;
         if (bias) y += load(bias + i);
         store(buffers_[0] + i, y);
       }

@@ -1,7 +1,6 @@
 // The fp32 product for few rows. BLAS spends most of such a product repacking the weights, which this reads in place.
 #pragma once
 
-#include "common/linear.h"
 #include "cpu/kernels.h"
 #include "cpu/panel.h"
 
@@ -11,8 +10,8 @@ constexpr int kProductDepth = 512;   // of x, packed at once
 constexpr int kProductColumns = 24;  // of weights, which stay in cache from one panel to the next
 
 // Writes the columns from `begin` to `end` of x @ weight^T to y.
-inline void short_product(const LinearProblem& problem, Index begin, Index end) {
-  const int rows = problem.epilogue.rows;
+inline void short_product(const ShortProduct& problem, Index begin, Index end) {
+  const int rows = problem.rows;
   const auto row_of = [](const Rows& matrix, Index row) {
     return static_cast<float*>(matrix.data) + row * matrix.stride;
   };
@@ -42,7 +41,7 @@ inline void short_product(const LinearProblem& problem, Index begin, Index end) 
                    });
         }
         for (int row = first; row < lesser(first + kPanelWidth, rows); ++row) {
-          float* y = row_of(problem.epilogue.y, row) + column;
+          float* y = row_of(problem.y, row) + column;
           for (int i = 0; i < count; ++i) y[i] = lane(sums[i], row - first) + (start > 0 ? y[i] : 0.f);
         }
       }

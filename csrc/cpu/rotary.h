@@ -15,10 +15,18 @@ class RotaryRow {
     at_[0] = outer / operand.sizes[1];
     at_[1] = outer % operand.sizes[1];
     at_[2] = row % operand.sizes[2];
+    out_start_ = operand.out.offset(at_[0], at_[1], operand.cached ? problem_.slots[at_[2]] : at_[2]);
+    pairs_ = operand.pairs;
+    gain_ = {operand.gain.data, {0, 0, 0, 1}, operand.gain.dtype};
+    if (gain_.dtype != Dtype::kNone) factor_ = normaliser(operand.in);
 
-    for (int pair = turn_whole_vectors(operand); pair < problem_.pairs; pair += kPairs) {
-      const int count = lesser(kPairs, problem_.pairs - pair);
+    for (int pair = turn_whole_vectors(operand); pair < pairs_; pair += kPairs) {
+      const int count = lesser(kPairs, pairs_ - pair);
       read_pairs(x_, operand.in, pair, count);
+      if (gain_.dtype != Dtype::kNone) {
+        read_pairs(gains_, gain_, pair, count);
+        for (int side = 0; side < 2; ++side) normalise(x_[side], gains_[side], count);
+      }
       const int other = problem_.per_channel;  // with one entry a pair, both sides share the first row
       read_table(cos_, operand.cos, pair, count);
       read_table(sin_, operand.sin, pair, count);
@@ -31,9 +39,13 @@ class RotaryRow {
     }
 
     if (operand.in.data == operand.out.data) return;
-    for (int channel = 2 * problem_.pairs; channel < problem_.channels; channel += kPiece) {
-      const int count = lesser(kPiece, problem_.channels - channel);
+    for (int channel = 2 * pairs_; channel < problem_.channels; channel += kPairs) {
+      const int count = lesser(kPairs, problem_.channels - channel);
       read(flat_, operand.in, channel, count);
+      if (gain_.dtype != Dtype::kNone) {
+        read(gains_[0], gain_, channel, count);
+        normalise(flat_, gains_[0], count);
+      }
       write(operand.out, channel, flat_, count);
     }
   }
@@ -42,24 +54,48 @@ class RotaryRow {
   static constexpr int kPairs = kPiece / 2;
   using Sides = float[2][kPairs];
 
+  // The factor that brings the row's mean square to one.
+  float normaliser(const Strided& in) {
+    Floats squares = {};
+    for (int channel = 0; channel < problem_.channels; channel += kPiece) {
+      const int count = lesser(kPiece, problem_.channels - channel);
+      read(flat_, in, channel, count);
+      for (int i = 0; i < count; i += kLanes) {
+        const Floats values = lane_numbers() < count - i ? load(flat_ + i) : Floats{};
+        squares += values * values;
+      }
+    }
+    return 1.0 / __builtin_sqrt(double(sum_of(squares)) / problem_.channels + problem_.eps);
+  }
+
+  Floats normalised(Floats values, Floats gain) const { return values * factor_ * (gain + problem_.gain_offset); }
+
+  void normalise(float* values, const float* gain, int count) const {
+    for (int i = 0; i < count; i += kLanes) store(values + i, normalised(load(values + i), load(gain + i)));
+  }
+
   // The usual case needs no buffers: dense channels in two halves. Returns how many pairs it has turned.
   int turn_whole_vectors(const RotaryOperand& operand) const {
-    const Strided* const tensors[] = {&operand.in, &operand.out, &operand.cos, &operand.sin};
+    const Strided* const tensors[] = {&operand.in, &gain_, &operand.cos, &operand.sin};
+    if (problem_.interleaved || operand.out.strides[3] != 1) return 0;
     Index starts[4];
     for (int i = 0; i < 4; ++i) {
-      if (problem_.interleaved || tensors[i]->strides[3] != 1) return 0;
+      if (tensors[i]->strides[3] != 1) return 0;
       starts[i] = tensors[i]->offset(at_[0], at_[1], at_[2]);
     }
     const auto at = [&](int i, int channel) {
       return load_as(tensors[i]->data, tensors[i]->dtype, starts[i] + channel);
     };
-    const int pairs = problem_.pairs, other = problem_.per_channel ? pairs : 0;
+    const auto input = [&](int channel) {
+      return gain_.dtype == Dtype::kNone ? at(0, channel) : normalised(at(0, channel), at(1, channel));
+    };
+    const int pairs = pairs_, other = problem_.per_channel ? pairs : 0;
     int pair = 0;
     for (; pair + kLanes <= pairs; pair += kLanes) {
-      const Floats a = at(0, pair), b = at(0, pairs + pair);
+      const Floats a = input(pair), b = input(pairs + pair);
       const Floats new_a = a * at(2, pair) - b * at(3, pair), new_b = b * at(2, other + pair) + a * at(3, other + pair);
-      store_as(operand.out.data, operand.out.dtype, starts[1] + pair, new_a);
-      store_as(operand.out.data, operand.out.dtype, starts[1] + pairs + pair, new_b);
+      store_as(operand.out.data, operand.out.dtype, out_start_ + pair, new_a);
+      store_as(operand.out.data, operand.out.dtype, out_start_ + pairs + pair, new_b);
     }
     return pair;
   }
@@ -69,14 +105,13 @@ class RotaryRow {
   }
 
   void write(const Strided& tensor, int channel, const float* values, int count) const {
-    scatter(tensor.data, tensor.dtype, tensor.offset(at_[0], at_[1], at_[2], channel), tensor.strides[3], values,
-            count);
+    scatter(tensor.data, tensor.dtype, out_start_ + channel * tensor.strides[3], tensor.strides[3], values, count);
   }
 
   void read_pairs(Sides& sides, const Strided& tensor, int pair, int count) {
     if (!problem_.interleaved) {
       read(sides[0], tensor, pair, count);
-      return read(sides[1], tensor, problem_.pairs + pair, count);
+      return read(sides[1], tensor, pairs_ + pair, count);
     }
     read(flat_, tensor, 2 * pair, 2 * count);
     for (int i = 0; i < count; ++i) {
@@ -92,7 +127,7 @@ class RotaryRow {
   void write_pairs(const Strided& tensor, int pair, int count) {
     if (!problem_.interleaved) {
       write(tensor, pair, x_[0], count);
-      return write(tensor, problem_.pairs + pair, x_[1], count);
+      return write(tensor, pairs_ + pair, x_[1], count);
     }
     for (int i = 0; i < count; ++i) {
       flat_[2 * i] = x_[0][i];
@@ -102,17 +137,20 @@ class RotaryRow {
   }
 
   const RotaryProblem& problem_;
-  Index at_[3] = {};
-  alignas(Floats) Sides x_ = {}, cos_ = {}, sin_ = {};
+  Index at_[3] = {}, out_start_ = 0;
+  int pairs_ = 0;
+  Strided gain_ = {};
+  float factor_ = 1.f;
+  alignas(Floats) Sides x_ = {}, cos_ = {}, sin_ = {}, gains_ = {};
   alignas(Floats) float flat_[kPiece] = {};
 };
 
 inline void rotary(const RotaryProblem& problem, Index begin, Index end) {
   RotaryRow worker(problem);
-  const Index query_rows = problem.operands[0].rows();
-  for (Index row = begin; row < end; ++row) {
-    const bool is_key = row >= query_rows;
-    worker.rotate(problem.operands[is_key], is_key ? row - query_rows : row);
+  for (const RotaryOperand& operand : problem.operands) {
+    for (Index row = greater<Index>(begin, 0); row < lesser(end, operand.rows()); ++row) worker.rotate(operand, row);
+    begin -= operand.rows();
+    end -= operand.rows();
   }
 }
 

@@ -41,6 +41,7 @@ class Attention {
     problem_.queries = call_.bounded(q_.size(token_axis), "the number of queries", kMaxTokens);
     problem_.keys = call_.bounded(k_.size(token_axis), "the number of keys", kMaxTokens);
     problem_.head_dim = int(dim);
+    problem_.padded_length = kMaxTokens;
   }
 
   void set_scores(std::optional<double> scale, double softcap, double dropout_p) {
@@ -108,6 +109,16 @@ class Attention {
     problem_.key_offsets = static_cast<const int*>(key_offsets_.data);
   }
 
+  // Self-attention over the packed rows of a padded batch.
+  void set_packing(const Packing& packing, Index padded_length) {
+    packing.check(call_);
+    call_.require_shape(packing.positions, {problem_.queries});
+    call_.require(problem_.keys == problem_.queries, "q and k must have the same rows");
+    set_sequences(packing.offsets, packing.offsets, padded_length, padded_length);
+    problem_.padded_length = call_.bounded(padded_length, "the padded length", kMaxTokens);
+    problem_.positions = static_cast<const Index*>(packing.positions.data);
+  }
+
   Tensor run() {
     // The heads of one token lie side by side, which is how the next linear reads them.
     const Index dim = problem_.head_dim, token = greater(problem_.heads, 1) * dim;
@@ -120,9 +131,12 @@ class Attention {
     problem_.out = heads_of(out);
 
     if (call_.on_gpu()) {
-      Operand counter;
+      Operand workspace;
       cuda::attention(problem_, call_.stream(),
-                      [&] { return static_cast<int*>((counter = call_.empty({1}, ScalarType::Int)).data); });
+                      [&](Index words) { return (workspace = call_.empty({words}, ScalarType::Int)).data; });
+    } else if (problem_.decodes(cpu::kMaxDecodeQueries)) {
+      call_.in_parallel(cpu::kernels().decode, problem_, Index(problem_.batch) * problem_.kv_heads,
+                        problem_.keys * dim);
     } else {
       run_on_cpu();
     }
@@ -130,7 +144,10 @@ class Attention {
   }
 
  private:
-  Shape scores() const { return {problem_.batch, problem_.heads, problem_.queries, problem_.keys}; }
+  Shape scores() const {
+    return {problem_.batch, problem_.heads, packed_ ? problem_.padded_length : problem_.queries,
+            packed_ ? problem_.padded_length : problem_.keys};
+  }
 
   void set_band(Index low, Index high) {
     problem_.band_low = clamped<Index>(low, -kMaxTokens, kMaxTokens);
@@ -230,10 +247,25 @@ Tensor general_attention(Tensor q, Tensor k, Tensor v, std::optional<double> sca
   return op.run();
 }
 
+Tensor packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, int64_t padded_length,
+                        std::optional<double> scale, double softcap, std::optional<int64_t> lowest_offset,
+                        std::optional<int64_t> highest_offset, OptionalTensor plan_bits, OptionalTensor plan_blocks,
+                        OptionalTensor bias, OptionalTensor second_bias) {
+  Attention op("_packed_attention", q, k, v, /*packed=*/true);
+  op.set_scores(scale, softcap, 0.0);
+  op.set_packing({{"offsets", offsets}, {"positions", positions}}, padded_length);
+  op.set_offsets(lowest_offset, highest_offset);
+  op.set_plan({{"plan_bits", plan_bits}, {"plan_blocks", plan_blocks}});
+  op.add_bias({"bias", bias});
+  op.add_bias({"second_bias", second_bias});
+  return op.run();
+}
+
 void implement(Library& library) {
   library.impl("attention", TORCH_BOX(&attention));
   library.impl("attention_varlen", TORCH_BOX(&attention_varlen));
   library.impl("_attention", TORCH_BOX(&general_attention));
+  library.impl("_packed_attention", TORCH_BOX(&packed_attention));
 }
 
 }  // namespace
@@ -254,9 +286,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "_attention(Tensor q, Tensor k, Tensor v, float? scale, float softcap, SymInt? lowest_offset, "
       "SymInt? highest_offset, Tensor? plan_bits, Tensor? plan_blocks, Tensor? bias, Tensor? second_bias, "
       "Tensor? empty_rows) -> Tensor");
+
+  // For skip_padding: _attention over the rows kept from a padded batch, as [rows, heads, dim]. The band and the plan
+  // count packed rows. The biases keep their padded shape.
+  library.def(
+      "_packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, SymInt padded_length, "
+      "float? scale, float softcap, SymInt? lowest_offset, SymInt? highest_offset, Tensor? plan_bits, "
+      "Tensor? plan_blocks, Tensor? bias, Tensor? second_bias) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }
+FUSEDOPS_IMPLEMENT(implement)
 
 }  // namespace fusedops::ops

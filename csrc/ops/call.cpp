@@ -96,6 +96,12 @@ Operand Call::dense_copy(const Operand& source) const {
   return result;
 }
 
+int Call::read(const Operand& scalar) const {
+  int32_t value = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_item_int32(scalar.handle(), &value));
+  return value;
+}
+
 Rows Call::rows(Operand& operand) const {
   if (!operand) return {};
   if (!operand.last_axis_is_dense() || !operand.merged_stride(operand.rank() - 1)) operand = dense_copy(operand);

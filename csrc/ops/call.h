@@ -42,6 +42,9 @@ class Call {
   void copy(const Operand& destination, const Operand& source) const;
   Operand dense_copy(const Operand& source) const;
 
+  // The value of an int32 tensor of one element. On a GPU this waits for the stream.
+  int read(const Operand& scalar) const;
+
   // All leading axes as rows. Replaces `operand` by a copy if its strides do not allow that.
   Rows rows(Operand& operand) const;
 
@@ -68,3 +71,8 @@ class Call {
 Symbol torch_cuda_symbol(const char* name);
 
 }  // namespace fusedops::ops
+
+// One function serves both devices: each op picks its kernel from its first tensor.
+#define FUSEDOPS_IMPLEMENT(implement)                                       \
+  STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); } \
+  STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }

@@ -25,34 +25,87 @@ MaskPlan describe(const PlanTensors& plan) {
           int(plan.bits.size(3) / MaskPlan::kBlockWords)};
 }
 
-std::tuple<Tensor, Tensor> attention_plan(Tensor visible) {
-  const Operand mask("mask", visible);
-  const Call call("_attention_plan", mask, /*floating=*/false);
-  call.require(mask.type == ScalarType::Bool && mask.rank() == 4, "mask must be boolean, with four axes");
-  const PlanTensors plan = PlanTensors::of_mask(call, mask);
-  return {*plan.bits.tensor, *plan.blocks.tensor};
-}
-
-void implement(Library& library) { library.impl("_attention_plan", TORCH_BOX(&attention_plan)); }
-
-}  // namespace
-
-PlanTensors PlanTensors::of_mask(const Call& call, const Operand& mask) {
+// `rows` is the plan's batch, heads and queries.
+PlanTensors make_plan(const Call& call, const Operand& mask, const Shape& rows, MaskPlanProblem problem) {
   for (const int64_t size : mask.sizes) call.bounded(size, "an axis of the mask", kMaxTokens);
-  const Shape rows = mask.sizes.without_last();
-  const int keys = int(mask.size(3));
-  const PlanTensors tensors = {call.empty(bits_shape(rows, keys), ScalarType::Int),
-                               call.empty(blocks_shape(rows, keys), ScalarType::Byte)};
-  if (mask.sizes.elements() == 0) return tensors;
+  problem.mask = mask.strided();
+  problem.keys = int(mask.size(3));
+  const PlanTensors tensors = {call.empty(bits_shape(rows, problem.keys), ScalarType::Int),
+                               call.empty(blocks_shape(rows, problem.keys), ScalarType::Byte)};
+  if (tensors.bits.sizes.elements() == 0) return tensors;
 
-  const MaskPlanProblem problem = {mask.strided(), keys, describe(tensors)};
+  problem.plan = describe(tensors);
   if (call.on_gpu()) {
     cuda::plan_mask(problem, call.stream());
   } else {
     const Index items = rows[0] * rows[1] * problem.plan.query_blocks();
-    call.in_parallel(cpu::kernels().plan_mask, problem, items, mask.sizes.elements() / items);
+    call.in_parallel(cpu::kernels().plan_mask, problem, items, rows.elements() * problem.keys / items);
   }
   return tensors;
+}
+
+void check_mask(const Call& call, const Operand& mask) {
+  call.require(mask.type == ScalarType::Bool && mask.rank() == 4, "mask must be boolean, with four axes");
+}
+
+std::tuple<Tensor, Tensor> attention_plan(Tensor visible) {
+  const Operand mask("mask", visible);
+  const Call call("_attention_plan", mask, /*floating=*/false);
+  check_mask(call, mask);
+  const PlanTensors plan = PlanTensors::of_mask(call, mask);
+  return {*plan.bits.tensor, *plan.blocks.tensor};
+}
+
+std::tuple<Tensor, Tensor> packed_attention_plan(Tensor visible, Tensor offsets, Tensor positions,
+                                                 std::optional<int64_t> lowest, std::optional<int64_t> highest) {
+  const Operand mask("mask", visible);
+  const Packing packing = {{"offsets", offsets}, {"positions", positions}};
+  const Call call("_packed_attention_plan", mask, /*floating=*/false);
+  check_mask(call, mask);
+  packing.check(call);
+  call.require_shape(packing.offsets, {mask.size(0) + 1});
+  call.require(mask.size(2) == 1 || mask.size(2) == mask.size(3), "mask must have one query, or as many as keys");
+  MaskPlanProblem problem = {};
+  problem.offsets = static_cast<const int*>(packing.offsets.data);
+  problem.positions = static_cast<const Index*>(packing.positions.data);
+  problem.packed_rows = call.bounded(packing.positions.size(0), "the number of rows", kMaxTokens);
+  problem.lowest = clamped<Index>(lowest.value_or(-kMaxTokens), -kMaxTokens, kMaxTokens);
+  problem.highest = clamped<Index>(highest.value_or(kMaxTokens), -kMaxTokens, kMaxTokens);
+  const PlanTensors plan =
+      make_plan(call, mask, {mask.size(0), mask.size(1), mask.size(lowest || highest ? 3 : 2)}, problem);
+  return {*plan.bits.tensor, *plan.blocks.tensor};
+}
+
+Tensor attention_rows(Tensor candidates, Tensor counted) {
+  const Operand rows("rows", candidates), count("count", counted);
+  const Call call("_attention_rows", rows, /*floating=*/false);
+  call.require(
+      rows.rank() == 1 && rows.type == ScalarType::Long && count.type == ScalarType::Int && count.sizes.elements() == 1,
+      "rows must be a vector of int64, and count be one int32");
+  call.require_on_device(count);
+  const Index kept = call.read(count);
+  call.require(kept >= 0 && kept <= rows.size(0), "count is ", kept, ", but there are ", rows.size(0), " rows");
+  return *call.dense_copy(rows.view({kept}, rows.strides)).tensor;
+}
+
+void implement(Library& library) {
+  library.impl("_attention_plan", TORCH_BOX(&attention_plan));
+  library.impl("_packed_attention_plan", TORCH_BOX(&packed_attention_plan));
+  library.impl("_attention_rows", TORCH_BOX(&attention_rows));
+}
+
+}  // namespace
+
+void Packing::check(const Call& call) const {
+  for (const auto& [operand, type] : {std::pair{&offsets, ScalarType::Int}, {&positions, ScalarType::Long}}) {
+    call.require_on_device(*operand);
+    call.require(operand->type == type && operand->rank() == 1 && operand->last_axis_is_dense(), operand->name,
+                 " must be a dense vector of ", type_name(type));
+  }
+}
+
+PlanTensors PlanTensors::of_mask(const Call& call, const Operand& mask) {
+  return make_plan(call, mask, mask.sizes.without_last(), {});
 }
 
 MaskPlan PlanTensors::checked(const Call& call, const Shape& scores) const {
@@ -72,9 +125,16 @@ MaskPlan PlanTensors::checked(const Call& call, const Shape& scores) const {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // For the rewrite, which plans each mask once for all layers.
   library.def("_attention_plan(Tensor mask) -> (Tensor, Tensor)");
+
+  // For skip_padding: the plan over packed rows, of the mask and of a band that counts positions.
+  library.def(
+      "_packed_attention_plan(Tensor mask, Tensor offsets, Tensor positions, SymInt? lowest_offset, "
+      "SymInt? highest_offset) -> (Tensor, Tensor)");
+
+  // rows[:count], which is skip_padding's one read from the GPU.
+  library.def("_attention_rows(Tensor rows, Tensor count) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }
+FUSEDOPS_IMPLEMENT(implement)
 
 }  // namespace fusedops::ops

@@ -6,6 +6,13 @@
 
 namespace fusedops::ops {
 
+// The rows kept from a padded batch: where each sample's begin, and each one's position within its sample.
+struct Packing {
+  Operand offsets, positions;
+
+  void check(const Call& call) const;
+};
+
 struct PlanTensors {
   Operand bits, blocks;
 

@@ -1,31 +1,19 @@
 // The norm ops.
+#include "ops/norm.h"
+
 #include <cmath>
 
 #include "cpu/kernels.h"
 #include "cuda/launch/launch.h"
-#include "ops/call.h"
 
 namespace fusedops::ops {
-namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
+void require_eps(const Call& call, double eps) {
+  call.require(eps >= 0 && std::isfinite(eps), "eps is ", eps, ", but must be finite and not negative");
+}
 
-struct NormOptions {
-  double eps;
-  bool centered;
-  bool keep_total = false;
-  std::optional<ScalarType> type = std::nullopt;  // of y; by default the total's
-  double dropout_p = 0.0;
-};
-
-struct Normed {
-  Operand y, total;
-
-  Pair both() const { return {*y.tensor, *total.tensor}; }
-};
-
-Normed run(const char* op, const Tensor& input, const OptionalTensor& added, const OptionalTensor& gain,
-           const OptionalTensor& shift, const NormOptions& options) {
+Normed normalise(const char* op, const Tensor& input, const OptionalTensor& added, const OptionalTensor& gain,
+                 const OptionalTensor& shift, const NormOptions& options) {
   Operand x("x", input), residual("residual", added), weight("weight", gain), bias("bias", shift);
   const Call call(op, x);
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis to normalise");
@@ -33,8 +21,7 @@ Normed run(const char* op, const Tensor& input, const OptionalTensor& added, con
   call.require_shape(residual, x.sizes);
   call.require_shape(weight, {x.size(-1)});
   call.require_shape(bias, {x.size(-1)});
-  call.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
-               ", but must be finite and not negative");
+  require_eps(call, options.eps);
   call.require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but only 0 is supported");
   const int width = call.bounded(x.size(-1), "x's last axis");
 
@@ -53,7 +40,8 @@ Normed run(const char* op, const Tensor& input, const OptionalTensor& added, con
                                x.sizes.elements() / width,
                                width,
                                float(options.eps),
-                               options.centered};
+                               options.centered,
+                               float(options.weight_offset)};
   if (call.on_gpu()) {
     cuda::norm(problem, call.stream());
   } else {
@@ -62,31 +50,35 @@ Normed run(const char* op, const Tensor& input, const OptionalTensor& added, con
   return result;
 }
 
+namespace {
+
+using Pair = std::tuple<Tensor, Tensor>;
+
 Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
-  return *run("layer_norm", x, {}, weight, bias, {eps, true}).y.tensor;
+  return *normalise("layer_norm", x, {}, weight, bias, {eps, true}).y.tensor;
 }
 
 Tensor rms_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
-  return *run("rms_norm", x, {}, weight, bias, {eps, false}).y.tensor;
+  return *normalise("rms_norm", x, {}, weight, bias, {eps, false}).y.tensor;
 }
 
 Pair add_layer_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
                     double dropout_p) {
-  return run("add_layer_norm", x, residual, weight, bias, {eps, true, true, {}, dropout_p}).both();
+  return normalise("add_layer_norm", x, residual, weight, bias, {eps, true, true, {}, dropout_p}).both();
 }
 
 Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, double dropout_p) {
-  return run("add_rms_norm", x, residual, weight, bias, {eps, false, true, {}, dropout_p}).both();
+  return normalise("add_rms_norm", x, residual, weight, bias, {eps, false, true, {}, dropout_p}).both();
 }
 
 Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
-                    bool centered, ScalarType type) {
-  return *run("_norm", x, residual, weight, bias, {eps, centered, false, type}).y.tensor;
+                    bool centered, ScalarType type, double weight_offset) {
+  return *normalise("_norm", x, residual, weight, bias, {eps, centered, false, type, 0.0, weight_offset}).y.tensor;
 }
 
 Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
-                      ScalarType type) {
-  return run("_add_norm", x, residual, weight, bias, {eps, centered, true, type}).both();
+                      ScalarType type, double weight_offset) {
+  return normalise("_add_norm", x, residual, weight, bias, {eps, centered, true, type, 0.0, weight_offset}).both();
 }
 
 void implement(Library& library) {
@@ -110,16 +102,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias=None, float eps=1e-6, "
       "float dropout_p=0.0) -> (Tensor, Tensor)");
 
-  // For the rewrite: either kind of norm, y in any type, and the total written only by _add_norm.
+  // For the rewrite: either kind of norm, y in any type, a constant added to the gain, and the total written only by
+  // _add_norm.
   library.def(
-      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
-      "-> Tensor");
+      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype, "
+      "float weight_offset=0.0) -> Tensor");
   library.def(
-      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype) "
-      "-> (Tensor, Tensor)");
+      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype, "
+      "float weight_offset=0.0) -> (Tensor, Tensor)");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }
+FUSEDOPS_IMPLEMENT(implement)
 
 }  // namespace fusedops::ops

@@ -1,23 +1,40 @@
 // The rotary ops.
-#include <algorithm>
-#include <limits>
-
 #include "cpu/kernels.h"
 #include "cuda/launch/launch.h"
-#include "ops/call.h"
+#include "ops/norm.h"
+#include "ops/overlap.h"
 
 namespace fusedops::ops {
 namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
+// An RMSNorm over each row of q and of k, before the rotation. Without gains there is none.
+struct HeadNorm {
+  Operand q_gain, k_gain;
+  double eps = 0.0, gain_offset = 0.0;
+};
+
+// Where k and v go instead of new tensors: token i to row slots[i] of [batch, heads, capacity, dim].
+struct Caches {
+  Operand v, keys, values, slots;
+};
+
 struct Rotation {
   Operand q, k, cos, sin;
   bool interleaved, per_channel;
+  HeadNorm norm;
+  Caches caches;
 
   Rotation(const Tensor& q, const OptionalTensor& k, const Tensor& cos, const Tensor& sin, bool interleaved,
-           bool per_channel = false)
-      : q("q", q), k("k", k), cos("cos", cos), sin("sin", sin), interleaved(interleaved), per_channel(per_channel) {}
+           bool per_channel = false, const HeadNorm& norm = {})
+      : q("q", q),
+        k("k", k),
+        cos("cos", cos),
+        sin("sin", sin),
+        interleaved(interleaved),
+        per_channel(per_channel),
+        norm(norm) {}
 
   Index pairs() const { return per_channel ? cos.size(-1) / 2 : cos.size(-1); }
 };
@@ -44,6 +61,37 @@ void check(const Call& call, const Rotation& r) {
                  r.cos.sizes, ", which does not broadcast against ", x->name, "'s ", x->sizes);
     call.bounded(x->sizes.without_last().elements(), "the number of rows");
   }
+  const HeadNorm& norm = r.norm;
+  require_eps(call, norm.eps);
+  call.require(norm.k_gain.type == (r.k ? norm.q_gain.type : ScalarType::Undefined),
+               "q and k need gains of one type, or none");
+  for (const Operand* gain : {&norm.q_gain, &norm.k_gain}) {
+    call.require_floating(*gain);
+    call.require_shape(*gain, {r.q.size(-1)});
+  }
+}
+
+void check_caches(const Call& call, const Rotation& r) {
+  const auto& [v, keys, values, slots] = r.caches;
+  call.require(r.k.rank() == 4 && keys.rank() == 4, "k and the caches must be [batch, heads, tokens, dim]");
+  call.require_like_first(v);
+  call.require_shape(v, r.k.sizes);
+  for (const Operand* cache : {&keys, &values}) {
+    call.require_floating(*cache);
+    call.require_shape(*cache,
+                       {r.k.size(0), r.k.size(1), call.bounded(keys.size(2), "the cache's length"), r.k.size(3)});
+    call.require(cache->type == keys.type && !overlaps_itself(*cache), cache->name,
+                 " must have k_cache's type, and no elements that share memory");
+  }
+  call.require(are_apart(keys, values), "the two caches share memory");
+  call.require_on_device(slots);
+  call.require_shape(slots, {r.k.size(2)});
+  call.require(slots.type == ScalarType::Long && slots.last_axis_is_dense(), "slots must be int64 and dense");
+  for (Index i = 0; !call.on_gpu() && i < slots.size(0); ++i) {
+    const Index slot = static_cast<const Index*>(slots.data)[i];
+    call.require(slot >= 0 && slot < keys.size(2), "index ", slot, " is out of bounds for a cache of ", keys.size(2),
+                 " tokens");
+  }
 }
 
 // Dense, and [batch, heads, tokens, dim] that lies in memory token by token stays that way. The fake agrees.
@@ -54,12 +102,13 @@ Operand result_for(const Call& call, const Operand& x, ScalarType type) {
   return call.empty(x.sizes, strides, type);
 }
 
-// Rows are visited in the order in which the result lies in memory.
-RotaryOperand describe(const Rotation& r, const Operand& in, const Operand& out) {
-  if (!in || in.sizes.elements() == 0) return {};
-  RotaryOperand operand = {in.strided(), out.strided(), r.cos.strided(), r.sin.strided(), {1, 1, 1}};
+// Rows are visited in the order in which a new result lies in memory.
+RotaryOperand describe(const Rotation& r, const Operand& in, const Operand& out, Index pairs, Rows gain, bool cached) {
+  if (!in) return {};
+  RotaryOperand operand = {in.strided(), out.strided(), r.cos.strided(), r.sin.strided(), {1, 1, 1},
+                           int(pairs),   gain,          cached};
   for (int back = 2; back <= in.rank(); ++back) operand.sizes[4 - back] = int(in.size(-back));
-  if (operand.out.strides[1] < operand.out.strides[2]) {
+  if (!cached && operand.out.strides[1] < operand.out.strides[2]) {
     std::swap(operand.sizes[1], operand.sizes[2]);
     for (Strided* tensor : {&operand.in, &operand.out, &operand.cos, &operand.sin}) {
       std::swap(tensor->strides[1], tensor->strides[2]);
@@ -69,14 +118,22 @@ RotaryOperand describe(const Rotation& r, const Operand& in, const Operand& out)
 }
 
 void run(const Call& call, const Rotation& r, const Operand& q_out, const Operand& k_out) {
-  RotaryProblem problem = {{describe(r, r.q, q_out), describe(r, r.k, k_out)},
-                           int(r.q.size(-1)),
-                           int(r.pairs()),
-                           r.interleaved,
-                           r.per_channel};
-  if (problem.operands[0].rows() == 0) std::swap(problem.operands[0], problem.operands[1]);
-  const Index rows = problem.operands[0].rows() + problem.operands[1].rows();
-  if (rows == 0) return;
+  HeadNorm norm = r.norm;
+  const Caches& caches = r.caches;
+  const bool cached = bool(caches.slots);
+  const RotaryProblem problem = {{describe(r, r.q, q_out, r.pairs(), call.rows(norm.q_gain), false),
+                                  describe(r, r.k, k_out, r.pairs(), call.rows(norm.k_gain), cached),
+                                  describe(r, caches.v, caches.values, 0, {}, true)},
+                                 int(r.q.size(-1)),
+                                 r.interleaved,
+                                 r.per_channel,
+                                 float(norm.eps),
+                                 float(norm.gain_offset),
+                                 static_cast<const Index*>(caches.slots.data),
+                                 cached ? caches.keys.size(2) : 0};
+  Index rows = 0;
+  for (const RotaryOperand& operand : problem.operands) rows += operand.rows();
+  if (rows == 0 || problem.channels == 0) return;
   if (call.on_gpu()) {
     cuda::rotary(problem, call.stream());
   } else {
@@ -93,51 +150,6 @@ Pair rotate_copies(const char* op, const Rotation& r, ScalarType q_type, ScalarT
   call.require_floating(k_out);
   run(call, r, q_out, k_out);
   return {*q_out.tensor, *k_out.tensor};
-}
-
-// The axes longer than one, from the largest stride down.
-std::vector<int> axes_by_stride(const Operand& x) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (x.size(axis) > 1) axes.push_back(axis);
-  }
-  std::sort(axes.begin(), axes.end(), [&x](int a, int b) { return x.stride(a) > x.stride(b); });
-  return axes;
-}
-
-// The elements from the first to the last that `x` reaches through axes of a stride below `limit`.
-Index span_below(const Operand& x, Index limit) {
-  Index span = 1;
-  for (const int axis : axes_by_stride(x)) span += x.stride(axis) < limit ? (x.size(axis) - 1) * x.stride(axis) : 0;
-  return span;
-}
-
-bool overlaps_itself(const Operand& x) {
-  const std::vector<int> axes = axes_by_stride(x);
-  for (size_t i = 0; i < axes.size(); ++i) {
-    const Index stride = x.stride(axes[i]);
-    if (span_below(x, stride) > stride || (i > 0 && stride == x.stride(axes[i - 1]))) return true;
-  }
-  return false;
-}
-
-// Two tensors are apart if their whole spans are, or if their strides from some period up are all multiples of it and
-// their spans within one period are: the slices of a joint projection.
-bool are_apart(const Operand& a, const Operand& b) {
-  constexpr Index kWhole = std::numeric_limits<Index>::max();
-  const Index gap = (static_cast<char*>(b.data) - static_cast<char*>(a.data)) / size_of(a.dtype);
-  if (a.sizes.elements() == 0 || b.sizes.elements() == 0) return true;
-  if (gap < 0) return are_apart(b, a);
-  if (gap >= span_below(a, kWhole)) return true;
-  for (const int candidate : axes_by_stride(a)) {
-    const Index period = greater<Index>(a.stride(candidate), 1), start = gap % period;
-    bool periodic = true;
-    for (const Operand* x : {&a, &b}) {
-      for (const int axis : axes_by_stride(*x)) periodic &= x->stride(axis) < period || x->stride(axis) % period == 0;
-    }
-    if (periodic && span_below(a, period) <= start && start + span_below(b, period) <= period) return true;
-  }
-  return false;
 }
 
 Pair rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
@@ -162,14 +174,31 @@ void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleave
 }
 
 Pair general_rotary(Tensor q, OptionalTensor k, Tensor cos, Tensor sin, bool interleaved, bool per_channel,
-                    ScalarType q_type, ScalarType k_type) {
-  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel}, q_type, k_type);
+                    ScalarType q_type, ScalarType k_type, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
+                    double gain_offset) {
+  const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
+  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel, norm}, q_type, k_type);
+}
+
+Tensor rotary_to_cache(Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots, Tensor cos,
+                       Tensor sin, bool interleaved, bool per_channel, ScalarType q_type, OptionalTensor q_gain,
+                       OptionalTensor k_gain, double eps, double gain_offset) {
+  Rotation r(q, k, cos, sin, interleaved, per_channel, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
+  r.caches = {{"v", v}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
+  const Call call("_cache_rotary", r.q);
+  check(call, r);
+  check_caches(call, r);
+  const Operand q_out = result_for(call, r.q, q_type);
+  call.require_floating(q_out);
+  run(call, r, q_out, r.caches.keys);
+  return *q_out.tensor;
 }
 
 void implement(Library& library) {
   library.impl("rotary", TORCH_BOX(&rotary));
   library.impl("rotary_", TORCH_BOX(&rotary_in_place));
   library.impl("_rotary", TORCH_BOX(&general_rotary));
+  library.impl("_cache_rotary", TORCH_BOX(&rotary_to_cache));
 }
 
 }  // namespace
@@ -179,13 +208,19 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def("rotary_(Tensor(a!) q, Tensor(b!) k, Tensor cos, Tensor sin, bool interleaved=False) -> ()");
 
   // For the rewrite: k is optional (its result is then empty), the tables may hold an entry for each channel, and the
-  // results each have any type.
+  // results each have any type. With gains, each row is RMS-normalised first.
   library.def(
       "_rotary(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool per_channel, ScalarType q_dtype, "
-      "ScalarType k_dtype) -> (Tensor, Tensor)");
+      "ScalarType k_dtype, Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, float gain_offset=0.0) -> (Tensor, "
+      "Tensor)");
+
+  // _rotary, with k's result and v written to their caches as index_copy_(2, slots, ...) would. Returns q's result.
+  library.def(
+      "_cache_rotary(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor cos, "
+      "Tensor sin, bool interleaved, bool per_channel, ScalarType q_dtype, Tensor? q_gain=None, Tensor? k_gain=None, "
+      "float eps=0.0, float gain_offset=0.0) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }
+FUSEDOPS_IMPLEMENT(implement)
 
 }  // namespace fusedops::ops

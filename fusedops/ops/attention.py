@@ -88,7 +88,7 @@ def _attention(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(batch, queries, heads, dim).transpose(1, 2)
 
 
-@fake("attention_varlen")
+@fake("attention_varlen", "_packed_attention")
 def _attention_varlen(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
 
@@ -99,6 +99,19 @@ def _attention_plan(mask: Tensor) -> tuple[Tensor, Tensor]:
     across, down = (keys + _BLOCK_KEYS - 1) // _BLOCK_KEYS, (queries + _BLOCK_QUERIES - 1) // _BLOCK_QUERIES
     bits = mask.new_empty((batch, heads, queries, across * _BLOCK_WORDS), dtype=torch.int32)
     return bits, mask.new_empty(batch * heads * down * across * _BLOCK_BYTES, dtype=torch.uint8)
+
+
+@fake("_packed_attention_plan")
+def _packed_plan(mask: Tensor, _offsets: Tensor, _positions: Tensor, *band: int | None) -> tuple[Tensor, Tensor]:
+    return _attention_plan(mask if all(end is None for end in band) else mask.expand(-1, -1, mask.shape[3], -1))
+
+
+@fake("_attention_rows")
+def _kept_rows(rows: Tensor, _count: Tensor) -> Tensor:
+    # `new_dynamic_size` would refuse, unless Dynamo had been told beforehand to expect such sizes.
+    count = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    torch.fx.experimental.symbolic_shapes._constrain_range_for_size(count, min=0)
+    return rows.new_empty(count)
 
 
 forward_only("attention", "attention_varlen")

@@ -1,13 +1,13 @@
 """Matrix products with their bias, activation, gate and residual."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fusedops.ops.registry import fake, forward_only, lower_precision_under_autocast, ops
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "gelu_sigmoid", "silu"]
 
 
 def linear(
@@ -24,7 +24,7 @@ def linear(
         x: `[..., inputs]`.
         weight: `[outputs, inputs]`. A transposed view costs no copy.
         bias: `[outputs]`.
-        activation: `"gelu"` is the exact form, and `"gelu_tanh"` the approximation.
+        activation: `"gelu"` is the exact form, and `"gelu_tanh"` and `"gelu_sigmoid"` its approximations.
         residual: Shaped like the result.
     """
     return ops.linear.default(x, weight, bias, activation, residual)
@@ -59,6 +59,11 @@ def matmul(
 @fake("linear", "gated_linear", "_linear")
 def _linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@fake("_sibling_linear")
+def _siblings(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(0) if weight is None else _linear(x, weight) for weight in (*rest, None)[0:5:2])
 
 
 @fake("matmul")

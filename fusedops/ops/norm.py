@@ -67,12 +67,12 @@ def _adding(x: Tensor, residual: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @fake("_norm")
 def _general(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=rest[-1])
+    return x.new_empty(x.shape, dtype=rest[5])
 
 
 @fake("_add_norm")
 def _general_adding(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _general(x, *rest), _empty_total(x, residual)
+    return _general(x, residual, *rest), _empty_total(x, residual)
 
 
 def _in_float32(name: str, x: Tensor, *rest: Any) -> Tensor:

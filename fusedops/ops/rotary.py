@@ -64,8 +64,13 @@ def _copying(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @fake("_rotary")
 def _general(q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    q_dtype, k_dtype = rest[-2:]
+    q_dtype, k_dtype = rest[4:6]
     return _empty_result(q, q_dtype), q.new_empty(0, dtype=k_dtype) if k is None else _empty_result(k, k_dtype)
+
+
+@fake("_cache_rotary")
+def _caching(q: Tensor, *rest: Any) -> Tensor:
+    return _empty_result(q, rest[9])
 
 
 @fake("rotary_")

@@ -23,6 +23,16 @@ def samples(device, dtype=torch.float16):
     general = added | {"eps": 1e-5, "centered": True, "dtype": torch.float32}
     turned = {"q": heads["q"], "k": heads["k"].contiguous(), "cos": make(1, 1, 70, 16), "sin": make(1, 1, 70, 16)}
     layer = {"x": make(3, 5, 64), "weight": make(32, 64), "bias": make(32), "activation": "gelu"}
+    caches = {name: make(2, 2, 90, 32) for name in ("k_cache", "v_cache")} | {"slots": torch.arange(70, device=device)}
+    gains = {"interleaved": False, "per_channel": False, "q_dtype": dtype, "q_gain": make(32), "k_gain": make(32)}
+    packing = {
+        "offsets": ends,
+        "positions": torch.arange(70, device=device) % 50,
+        "lowest_offset": -9,
+        "highest_offset": 0,
+    }
+    unplanned = {"padded_length": 50, "scale": None, "softcap": 0.0, "plan_bits": None, "plan_blocks": None}
+    siblings = {"weight0": make(32, 64), "bias0": make(32), "weight1": make(8, 64), "bias1": None, "gain": make(64)}
     return {
         "attention": heads | {"mask": mask, "causal": True},
         "attention_varlen": packed | lengths,
@@ -37,6 +47,11 @@ def samples(device, dtype=torch.float16):
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,
+        "_attention_rows": {"rows": torch.arange(90, device=device), "count": ends[-1:]},
+        "_packed_attention_plan": packing | {"mask": mask},
+        "_packed_attention": packed | packing | unplanned | {"bias": make(4, 50, 50), "second_bias": None},
+        "_cache_rotary": turned | caches | gains | {"v": heads["v"]},
+        "_sibling_linear": siblings | {"x": make(3, 5, 64)},
         "_norm": general,
         "_add_norm": general,
         "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": dtype, "k_dtype": torch.float32},

@@ -49,7 +49,11 @@ CASES = [
     ("rotary", dict.fromkeys(["cos", "sin"], cut(2, 69)), "does not broadcast against q"),
     ("rotary_", {"sin": cut(3, 8)}, "sin has shape"),
     ("rotary_", {"k": cut(3, 16)}, "k has shape"),
-    ("linear", {"activation": "swish"}, "activation is 'swish', but must be none, relu, gelu, gelu_tanh or silu"),
+    (
+        "linear",
+        {"activation": "swish"},
+        "activation is 'swish', but must be none, relu, gelu, gelu_tanh, gelu_sigmoid or silu",
+    ),
     ("linear", {"weight": torch.t}, r"weight has shape \[64, 32\], but must be \[outputs, 64\]"),
     ("linear", {"bias": torch.Tensor.float}, "bias is float32"),
     ("linear", {"residual": first}, "residual has shape"),

@@ -40,10 +40,29 @@ struct HopperLinearParams {
   static constexpr int kWeightBoxRows = 64;
   static constexpr int kOutputBoxRows = 16;
 
-  TensorMap x, weight, up_weight, y;
-  const void* bias;
-  Rows residual;
-  int rows, columns, depth;
+  TensorMap x, up_weight, weights[kMaxSiblings], results[kMaxSiblings];
+  LinearGroup group;
+};
+
+struct FewRowsParams {
+  static constexpr int kMaxRows = 16;
+  static constexpr int kBlockColumns = 16;
+  static constexpr int kResidentThreads = 512;  // on one processor
+
+  LinearGroup group;
+  int prefetching_blocks, prefetch_bytes;  // the first blocks send this much of each row of weights to L2 at once
+};
+
+// A tile is 8 rows, each one query of one head of a group. With several splits of the keys, a second kernel merges
+// their partial results.
+struct DecodeParams {
+  static constexpr int kMaxQueries = 8;
+  static constexpr int kTileRows = 8;
+  static constexpr int kChunkKeys = 16;  // that a warp takes at once
+
+  AttentionProblem problem;
+  int row_tiles, splits;
+  float* partials;  // [batch, kv_heads, row_tiles, splits, kTileRows, head_dim + 2]
 };
 
 }  // namespace fusedops

@@ -113,36 +113,56 @@ Variant attention_variant(const AttentionProblem& problem, const Card& card) {
 
   Variant variant =
       runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, dim * size_of(dtype));
-  for (const Setting& setting :
-       std::initializer_list<Setting>{{"kType", dtype},
-                                      {"kHeadDim", dim},
-                                      {"kTileQ", tile.queries},
-                                      {"kTileK", tile.keys},
-                                      {"kPacked", problem.is_packed()},
-                                      {"kPlanned", problem.plan.bits != nullptr},
-                                      {"kScalesFirst", scales_first},
-                                      {"kSoftcap", softcap},
-                                      {"kBias0", biases[0].dtype},
-                                      {"kBias1", biases[1].dtype},
-                                      {"kBiasInPairs", has_bias(problem) && problem.keys % 2 == 0 &&
-                                                           is_aligned(biases[0], 2) && is_aligned(biases[1], 2)},
-                                      {"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}}) {
+  for (const Setting& setting : std::initializer_list<Setting>{
+           {"kType", dtype},
+           {"kHeadDim", dim},
+           {"kTileQ", tile.queries},
+           {"kTileK", tile.keys},
+           {"kPacked", problem.is_packed()},
+           {"kPlanned", problem.plan.bits != nullptr},
+           {"kScalesFirst", scales_first},
+           {"kSoftcap", softcap},
+           {"kBias0", biases[0].dtype},
+           {"kBias1", biases[1].dtype},
+           {"kBiasInPairs", has_bias(problem) && !problem.is_packed() && problem.keys % 2 == 0 &&
+                                is_aligned(biases[0], 2) && is_aligned(biases[1], 2)},
+           {"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}}) {
     variant.add(setting);
   }
   return variant;
 }
 
-void attention(const AttentionProblem& problem, const Stream& stream, const std::function<int*()>& new_counter) {
+// Lengths decide the kernel, the tile, and whether the rows of a bias are aligned.
+std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card) {
+  std::vector<Variant> variants;
+  problem.band_low = -kMaxTokens;
+  problem.band_high = kMaxTokens;
+  for (const int length : {1, 64, 65, 1 << 20}) {
+    problem.queries = length;
+    problem.keys = length + 2;
+    for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);
+    if (suits_decode(problem)) {
+      variants.insert(variants.end(), {decode_variant(problem), merge_variant(problem)});
+    } else {
+      variants.push_back(attention_variant(problem, card));
+    }
+  }
+  return variants;
+}
+
+void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace) {
+  if (suits_decode(problem)) return decode(problem, stream, workspace);
   const Card& card = stream.card();
   const Variant variant = attention_variant(problem, card);
   const Tile tile = tile_for(problem, card);
   AttentionParams params = {problem, schedule_for(problem, tile)};
   const int work = params.schedule.streams * params.schedule.slots;
-  if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params);
+  const auto relatives = [&] { return attention_relatives(problem, card); };
+  if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
 
   const bool uneven = problem.is_packed() || problem.plan.bits != nullptr || has_band(problem);
   if (uneven && work > card.processors) {
-    params.schedule.counter = new_counter();
+    params.schedule.counter = static_cast<int*>(workspace(1));
     stream.set_to_zero(params.schedule.counter);
   }
   const auto map = [&](const Strided& tensor, int tokens, int heads, int box_rows) {
@@ -155,20 +175,29 @@ void attention(const AttentionProblem& problem, const Stream& stream, const std:
   const HopperAttentionParams hopper = {map(problem.q, problem.queries, problem.heads, tile.queries),
                                         map(problem.k, problem.keys, problem.kv_heads, tile.keys),
                                         map(problem.v, problem.keys, problem.kv_heads, tile.keys), params};
-  stream.launch(variant, std::min(work, card.processors), &hopper);
+  stream.launch(variant, std::min(work, card.processors), &hopper, relatives);
 }
 
 Variant plan_variant(const MaskPlanProblem& problem) {
   const Index* strides = problem.mask.strides;
   const Index odd =
       reinterpret_cast<uintptr_t>(problem.mask.data) | strides[0] | strides[1] | strides[2] | problem.keys;
-  return {kPlan, MaskPlan::kBlockQueries * MaskPlan::kBlockWords, 0, {{"kInPairs", strides[3] == 1 && odd % 2 == 0}}};
+  return {kPlan,
+          MaskPlan::kBlockQueries * MaskPlan::kBlockWords,
+          0,
+          {{"kPacked", problem.offsets != nullptr}, {"kInPairs", !problem.offsets && strides[3] == 1 && odd % 2 == 0}}};
 }
 
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream) {
   const MaskPlan& plan = problem.plan;
-  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks,
-                &problem);
+  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks, &problem,
+                [&] {
+                  MaskPlanProblem even = problem, odd = problem;
+                  even.mask = {nullptr, {0, 0, 0, 1}};
+                  even.keys = 2;
+                  odd.keys = 1;
+                  return std::vector{plan_variant(even), plan_variant(odd)};
+                });
 }
 
 }  // namespace fusedops::cuda

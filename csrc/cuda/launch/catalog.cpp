@@ -24,7 +24,8 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     problem.band_high = kMaxTokens;
     problem.scale = 1.f;
     change(problem);
-    catalog.push_back({attention_variant(problem, card), hot});
+    catalog.push_back({suits_decode(problem) ? decode_variant(problem) : attention_variant(problem, card), hot});
+    if (suits_decode(problem) && !hot) catalog.push_back({merge_variant(problem), true});
   };
   const auto plain = [](AttentionProblem&) {};
   const auto planned = [](AttentionProblem& problem) { problem.plan.bits = present; };
@@ -41,21 +42,35 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     problem.biases[0] = dense(problem.q.dtype);
     problem.biases[1] = problem.empty_rows = dense(kFloat);
   };
+  const auto decoding = [&](AttentionProblem& problem) {
+    planned(problem);
+    problem.queries = 1;
+  };
+  const auto both = [](auto first, auto second) {
+    return [=](AttentionProblem& problem) {
+      first(problem);
+      second(problem);
+    };
+  };
 
   for (const int head_dim : {64, 128}) {
     add(kHalf, head_dim, true, plain);
     add(narrow, head_dim, true, planned);
-    add(narrow, head_dim, true, packed);
+    add(narrow, head_dim, true, both(packed, planned));
+    add(narrow, head_dim, true, decoding);
   }
   add(narrow, 32, true, brief);
   add(narrow, 64, true, biased);
   add(narrow, 96, false, everything);
+  add(narrow, 64, false, both(packed, biased));
+  add(narrow, 256, false, both(everything, decoding));
   add(narrow, 160, false, plain);
   add(narrow, 256, false, planned);
   add(kFloat, 64, true, planned);
   add(kFloat, 256, false, packed);
 
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});
+  catalog.push_back({plan_variant({dense(kNone), 128, {}, reinterpret_cast<int*>(present)}), true});
 }
 
 void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
@@ -73,23 +88,27 @@ void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
 }
 
 void add_rotary(Catalog& catalog, Dtype narrow) {
-  const auto add = [&](Dtype dtype, Dtype table, int pairs, bool interleaved, bool per_channel) {
-    const RotaryOperand operand = {dense(dtype), dense(dtype), dense(table), dense(table), {1, 1, 1}};
-    catalog.push_back({rotary_variant({{operand, operand}, 128, pairs, interleaved, per_channel}), true});
+  const auto add = [&](Dtype dtype, Dtype table, int pairs, bool interleaved, bool per_channel, Dtype gain = kNone,
+                       bool cached = false) {
+    const RotaryOperand operand = {dense(dtype), dense(dtype), dense(table), dense(table),
+                                   {1, 1, 1},    pairs,        rows(gain),   cached};
+    catalog.push_back({rotary_variant({{operand, operand}, 128, interleaved, per_channel}), true});
   };
   add(narrow, narrow, 64, false, true);
+  add(narrow, narrow, 64, false, true, narrow, true);
   add(kHalf, kFloat, 32, true, false);
   add(kFloat, kFloat, 7, false, false);
 }
 
 void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed,
-                       bool residual) {
+                       bool residual, int siblings = 1, Dtype gain = kNone) {
     const Rows matrix = rows(dtype), up = rows(gated ? dtype : kNone);
     const EpilogueProblem after = {
         matrix, rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation};
     const LinearProblem problem = {matrix, matrix, up, transposed, depth, after};
-    catalog.push_back({takes_linear(problem, card) ? linear_variant(problem, card) : epilogue_variant(after), true});
+    const LinearGroup group = {{problem, problem, problem}, siblings, rows(gain)};
+    catalog.push_back({takes_linear(group, card) ? linear_variant(group, card) : epilogue_variant(after), true});
   };
   add(narrow, 16384, 768, Activation::kGelu, false, false, false);
   add(narrow, 8192, 768, Activation::kSilu, true, false, false);
@@ -97,7 +116,11 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kHalf, 16384, 768, Activation::kGeluTanh, false, true, false);
   add(narrow, 8192, 4096, Activation::kSilu, true, false, false);
   add(narrow, 8192, 4096, Activation::kGelu, false, false, true);
-  add(kHalf, 16, 768, Activation::kRelu, false, false, true);
+  add(narrow, 16384, 768, Activation::kNone, false, false, false, 3);
+  add(narrow, 8192, 4096, Activation::kNone, false, false, false, 3);
+  add(kHalf, 32, 768, Activation::kRelu, false, false, true);
+  add(narrow, 16, 768, Activation::kNone, false, false, true);
+  add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
   add(kFloat, 128, 768, Activation::kSilu, true, false, false);
 }

@@ -15,9 +15,17 @@ namespace fusedops::cuda {
 // Null if the card runs attention in this type, else what it lacks.
 const char* attention_obstacle(Dtype dtype, const Card& card);
 
-// q, k and v must be aligned to 16 bytes. `new_counter` allocates an int on the device, if the launch wants one.
+// q, k and v must be aligned to 16 bytes. `workspace` allocates words on the device, if the launch wants any.
+using Workspace = std::function<void*(Index words)>;
 Variant attention_variant(const AttentionProblem& problem, const Card& card);
-void attention(const AttentionProblem& problem, const Stream& stream, const std::function<int*()>& new_counter);
+std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card);
+void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
+
+// The kernels for a few queries, which `attention` turns to by itself.
+bool suits_decode(const AttentionProblem& problem);
+Variant decode_variant(const AttentionProblem& problem);
+Variant merge_variant(const AttentionProblem& problem);
+void decode(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
 
 Variant plan_variant(const MaskPlanProblem& problem);
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream);
@@ -28,10 +36,10 @@ void norm(const NormProblem& problem, const Stream& stream);
 Variant rotary_variant(const RotaryProblem& problem);
 void rotary(const RotaryProblem& problem, const Stream& stream);
 
-// Whether our GEMM takes the problem. If not, the library makes the product and `epilogue` follows it.
-bool takes_linear(const LinearProblem& problem, const Card& card);
-Variant linear_variant(const LinearProblem& problem, const Card& card);
-void linear(const LinearProblem& problem, const Stream& stream);
+// Whether one of our GEMMs takes the group. If not, the library makes each product and `epilogue` follows it.
+bool takes_linear(const LinearGroup& group, const Card& card);
+Variant linear_variant(const LinearGroup& group, const Card& card);
+bool try_linear(const LinearGroup& group, const Stream& stream);
 
 Variant epilogue_variant(const EpilogueProblem& problem);
 void epilogue(const EpilogueProblem& problem, const Stream& stream);

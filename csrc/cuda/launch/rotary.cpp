@@ -14,8 +14,9 @@ int vector_for(const RotaryProblem& problem) {
       for (const Strided& tensor : {operand.in, operand.out, operand.cos, operand.sin}) {
         if (!is_aligned(tensor, vector)) return false;
       }
+      if (operand.pairs % vector != 0 || !is_aligned(operand.gain, vector)) return false;
     }
-    return problem.pairs % vector == 0 && problem.channels % vector == 0;
+    return problem.channels % vector == 0;
   };
   const int widest = kWidestAccess / size_of(problem.operands[0].in.dtype);
   return allows(widest) ? widest : allows(widest / 2) ? widest / 2 : 1;
@@ -28,7 +29,7 @@ int row_threads_for(const RotaryProblem& problem, int vector) {
 }  // namespace
 
 Variant rotary_variant(const RotaryProblem& problem) {
-  const auto& [q, k] = problem.operands;
+  const auto& [q, k, v] = problem.operands;
   const int vector = vector_for(problem);
   return {kRotary,
           kThreads,
@@ -37,6 +38,8 @@ Variant rotary_variant(const RotaryProblem& problem) {
            {"kQueryOut", q.out.dtype},
            {"kKeyOut", (k.rows() > 0 ? k : q).out.dtype},
            {"kTable", q.cos.dtype},
+           {"kGain", q.gain.dtype},
+           {"kCaches", k.cached},
            {"kInterleaved", problem.interleaved},
            {"kPerChannel", problem.per_channel},
            {"kVector", vector},
@@ -45,8 +48,8 @@ Variant rotary_variant(const RotaryProblem& problem) {
 
 void rotary(const RotaryProblem& problem, const Stream& stream) {
   const Index block_rows = kThreads / row_threads_for(problem, vector_for(problem));
-  const Index blocks =
-      ceil_div(problem.operands[0].rows(), block_rows) + ceil_div(problem.operands[1].rows(), block_rows);
+  Index blocks = 0;
+  for (const RotaryOperand& operand : problem.operands) blocks += ceil_div(operand.rows(), block_rows);
   stream.launch(rotary_variant(problem), blocks, &problem);
 }
 

@@ -40,7 +40,12 @@ Card query(int index) {
   card.processors = attribute(kAttributeProcessors);
   card.shared_bytes = attribute(kAttributeSharedOptIn);
   Compiler::of_torch().target_for(card.capability);  // so that a missing compiler shows before any work starts
-  return restricted(card);
+  card = restricted(card);
+  constexpr int kCapturesEarlyLaunches = 12030;  // older drivers cannot record one in a CUDA graph
+  int version = 0;
+  driver.check(driver.get_version(&version), "reading the driver's version");
+  card.launches_early = card.arch >= 90 && version >= kCapturesEarlyLaunches && !std::getenv("TUNE_NOPDL");
+  return card;
 }
 
 }  // namespace

@@ -12,6 +12,18 @@ using Context = struct OpaqueContext*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver {
   static const Driver& get();
 
@@ -21,6 +33,7 @@ struct Driver {
   void* library;
   int (*error_string)(int, const char**) = Symbol(library, "cuGetErrorString");
   int (*init)(unsigned) = Symbol(library, "cuInit");
+  int (*get_version)(int*) = Symbol(library, "cuDriverGetVersion");
   int (*get_device)(int*, int) = Symbol(library, "cuDeviceGet");
   int (*get_attribute)(int*, int, int) = Symbol(library, "cuDeviceGetAttribute");
   int (*retain_primary_context)(Context*, int) = Symbol(library, "cuDevicePrimaryCtxRetain");
@@ -30,15 +43,14 @@ struct Driver {
   int (*get_function)(Function*, Module, const char*) = Symbol(library, "cuModuleGetFunction");
   int (*set_attribute)(Function, int, int) = Symbol(library, "cuFuncSetAttribute");
   int (*set_words)(void*, unsigned, size_t, void*) = Symbol(library, "cuMemsetD32Async");
-  int (*launch)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-                void**) = Symbol(library, "cuLaunchKernel");
+  int (*launch)(const LaunchConfig*, Function, void**, void**) = Symbol(library, "cuLaunchKernelEx");
   int (*encode_tensor_map)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                            const uint32_t*, int, int, int, int) = Symbol(library, "cuTensorMapEncodeTiled");
 };
 
 // Values of the driver's enumerations, from cuda.h.
 constexpr int kAttributeProcessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
-constexpr int kFunctionMaxDynamicShared = 8;
+constexpr int kFunctionMaxDynamicShared = 8, kLaunchEarly = 6;
 constexpr int kMapUint16 = 1, kMapNoInterleave = 0, kMapSwizzle128 = 3, kMapPromote128 = 2, kMapFillZero = 0;
 
 }  // namespace fusedops::cuda

@@ -1,5 +1,6 @@
 #include "cuda/runtime/stream.h"
 
+#include <future>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -32,29 +33,29 @@ struct Device {
     return device;
   }
 
-  Function function(const Variant& variant, const Card& card) {
-    std::array<int, Variant::kMaxSettings + 1> values = {variant.threads};
-    for (int i = 0; i < variant.count; ++i) values[i + 1] = variant.settings[i].value;
-    const Key key = {variant.kernel, values};
-    std::unique_lock lock(mutex);
-    if (const auto found = functions.find(key); found != functions.end()) return found->second;
-    lock.unlock();  // other threads keep launching while this one compiles
-    const Function loaded = load(variant, card);
-    lock.lock();
-    return functions.emplace(key, loaded).first->second;
+  static Key key_of(const Variant& variant) {
+    Key key = {variant.kernel, {variant.threads}};
+    for (int i = 0; i < variant.count; ++i) key.second[i + 1] = variant.settings[i].value;
+    return key;
   }
 
-  static Function load(const Variant& variant, const Card& card) {
+  // Null unless it is loaded.
+  Function find(const Variant& variant) {
+    const std::lock_guard lock(mutex);
+    const auto found = functions.find(key_of(variant));
+    return found == functions.end() ? nullptr : found->second;
+  }
+
+  void add(const Variant& variant, const std::string& image) {
     const Driver& driver = Driver::get();
-    const Compiler& compiler = Compiler::of_torch();
-    const std::string image = cached_image(compiler, variant.source(card.arch), compiler.target_for(card.capability));
     const char* entry = variant.kernel->entry;
     Module module = nullptr;
     Function function = nullptr;
     driver.check(driver.load_module(&module, image.c_str()), entry);
     driver.check(driver.get_function(&function, module, entry), entry);
     driver.check(driver.set_attribute(function, kFunctionMaxDynamicShared, variant.shared_bytes), entry);
-    return function;
+    const std::lock_guard lock(mutex);
+    functions.emplace(key_of(variant), function);
   }
 };
 
@@ -68,16 +69,39 @@ Stream::~Stream() {
   Driver::get().pop_context(&ours);
 }
 
-void Stream::launch(const Variant& variant, Index blocks, const void* params) const {
+// No lock is held meanwhile, so other threads keep launching.
+void Stream::load(const std::vector<Variant>& variants) const {
+  std::map<Device::Key, std::pair<const Variant*, std::future<std::string>>> pending;
+  for (const Variant& variant : variants) {
+    if (device_.find(variant) != nullptr || pending.count(Device::key_of(variant))) continue;
+    pending[Device::key_of(variant)] = {&variant, std::async(std::launch::async, [&] {
+                                          const Compiler& compiler = Compiler::of_torch();
+                                          return cached_image(compiler, variant.source(card_.arch),
+                                                              compiler.target_for(card_.capability));
+                                        })};
+  }
+  for (auto& [key, build] : pending) device_.add(*build.first, build.second.get());
+}
+
+void Stream::launch(const Variant& variant, Index blocks, const void* params, const Relatives& relatives) const {
   const char* entry = variant.kernel->entry;
   if (blocks > std::numeric_limits<int>::max() || variant.shared_bytes > card_.shared_bytes) {
     throw std::invalid_argument(std::string(entry) + ": the problem is too large for one launch on this card");
   }
+  Function function = device_.find(variant);
+  if (function == nullptr) {
+    std::vector<Variant> variants = relatives ? relatives() : std::vector<Variant>();
+    variants.push_back(variant);
+    load(variants);
+    function = device_.find(variant);
+  }
   const Driver& driver = Driver::get();
   void* arguments[] = {const_cast<void*>(params)};
-  driver.check(driver.launch(device_.function(variant, card_), blocks, 1, 1, variant.threads, 1, 1,
-                             variant.shared_bytes, handle_, arguments, nullptr),
-               entry);
+  const LaunchAttribute early = {kLaunchEarly, {true}};
+  const LaunchConfig config = {
+      {unsigned(blocks), 1, 1}, {unsigned(variant.threads), 1, 1}, unsigned(variant.shared_bytes), handle_, &early,
+      card_.launches_early};
+  driver.check(driver.launch(&config, function, arguments, nullptr), entry);
 }
 
 void Stream::set_to_zero(int* word) const {

@@ -1,7 +1,9 @@
 // Launching kernels on one stream of one device.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
+#include <vector>
 
 #include "cuda/kernels/launch_params.h"
 #include "cuda/runtime/card.h"
@@ -24,8 +26,13 @@ class Stream {
 
   const Card& card() const { return card_; }
 
-  // Compiles and loads the variant on first use. `params` is the kernel's one argument.
-  void launch(const Variant& variant, Index blocks, const void* params) const;
+  // `params` is the kernel's one argument. On its first use the variant is loaded, and with it its `relatives`: those
+  // that serve the same call at other sizes, so that a new size never waits for the compiler.
+  using Relatives = std::function<std::vector<Variant>()>;
+  void launch(const Variant& variant, Index blocks, const void* params, const Relatives& relatives = {}) const;
+
+  // Compiles, side by side, those that are neither loaded nor cached.
+  void load(const std::vector<Variant>& variants) const;
 
   void set_to_zero(int* word) const;
 

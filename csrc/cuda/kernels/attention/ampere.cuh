@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/products.cuh"
+#include "ptx/launch.cuh"
 
 namespace fusedops {
 
@@ -19,6 +20,7 @@ FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     fusedops_attention_ampere(const __grid_constant__ AttentionParams params) {
+  wait_for_previous_kernel();
   const AttentionProblem& problem = params.problem;
   const WorkTile work = work_tile(params, blockIdx.x);
   if (work.is_spare()) return;

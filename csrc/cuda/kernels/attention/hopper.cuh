@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tiles/pipeline.cuh"
@@ -104,7 +105,8 @@ class Producer {
   FUSEDOPS_INLINE static void load(void* tile, const TensorMap& map, Barrier& done, int token, int head, int sample) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, token, head, sample);
+      tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, token, head,
+               Config::kPacked ? 0 : sample);
     }
   }
 
@@ -284,6 +286,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     fence_barrier_init();
   }
   __syncthreads();
+  wait_for_previous_kernel();
 
   // The producer hands most of its registers to the consumers.
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);

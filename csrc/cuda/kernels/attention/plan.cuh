@@ -3,11 +3,13 @@
 
 #include "common/mask_plan.h"
 #include "ptx/convert.cuh"
+#include "ptx/launch.cuh"
 
 namespace fusedops {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     fusedops_attention_plan(const __grid_constant__ MaskPlanProblem problem) {
+  wait_for_previous_kernel();
   const MaskPlan& plan = problem.plan;
   const int key_block = blockIdx.x % plan.key_blocks, block_row = blockIdx.x / plan.key_blocks;
   const int matrix = block_row / plan.query_blocks();
@@ -16,7 +18,16 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   const int first_key = key_block * MaskPlan::kBlockKeys + threadIdx.x % MaskPlan::kBlockWords * 2;
 
   u32 visible = 0, present = 0;
-  if (query < plan.queries) {
+  if constexpr (Config::kPacked) {
+    const int index = matrix / plan.heads;
+    const MaskPlanProblem::Sample rows = problem.sample(index);
+    for (int bit = 0; bit < 32 && query < min(plan.queries, rows.count); ++bit) {
+      const int key = first_key + bit / 2 * 8 + bit % 2;
+      if (key >= rows.count) break;
+      visible |= u32(problem.shows(index, rows, matrix % plan.heads, query, key)) << bit;
+      present |= 1u << bit;
+    }
+  } else if (query < plan.queries) {
     const unsigned char* row = static_cast<const unsigned char*>(problem.mask.data) +
                                problem.mask.offset(matrix / plan.heads, matrix % plan.heads, query);
 #pragma unroll
@@ -35,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
       visible |= (u32(first != 0) | u32(second != 0) << 1) << bit;
       present |= in_range << bit;
     }
-    plan.bits_of(matrix, query)[MaskPlan::word_of(first_key)] = visible;
   }
+  if (query < plan.queries) plan.bits_of(matrix, query)[MaskPlan::word_of(first_key)] = visible;
 
   const bool some_visible = __syncthreads_or(visible != 0), some_hidden = __syncthreads_or(visible != present);
   if (threadIdx.x == 0) {

@@ -8,8 +8,8 @@ namespace fusedops {
 
 struct WorkTile {
   Sequence sequence;
-  int sample, head;
-  int first_query;  // within the sequence
+  int sample, head;  // packed tensors have a stride of zero between samples
+  int first_query;   // within the sequence
 
   FUSEDOPS_INLINE bool is_spare() const { return first_query >= sequence.queries; }
 };
@@ -40,7 +40,7 @@ FUSEDOPS_INLINE WorkTile work_tile(const AttentionParams& params, u32 index) {
     const int found = sequence_of_slot(problem, slot);
     const Sequence sequence = problem.sequence(found);
     const int own_slot = slot - problem.first_slot(found, Config::kTileQ);
-    return {sequence, 0, int(stream), own_slot < 0 ? sequence.queries : own_slot * Config::kTileQ};
+    return {sequence, found, int(stream), own_slot < 0 ? sequence.queries : own_slot * Config::kTileQ};
   } else {
     const u32 heads = problem.heads;
     return {problem.whole(), int(stream / heads), int(stream % heads), slot * Config::kTileQ};

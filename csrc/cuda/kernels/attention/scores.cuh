@@ -37,8 +37,10 @@ class ScoreRules {
   FUSEDOPS_INLINE void apply(const AttentionProblem& problem, Scores& scores, KeyTile keys, Bits plan_bits) const {
     const int first_key = keys.first_key();
     if constexpr (Config::kScalesFirst) scale(problem, scores);
-    if constexpr (Config::kBias0 != Dtype::kNone) add_bias<Config::kBias0>(problem.biases[0], scores, first_key);
-    if constexpr (Config::kBias1 != Dtype::kNone) add_bias<Config::kBias1>(problem.biases[1], scores, first_key);
+    if constexpr (Config::kBias0 != Dtype::kNone)
+      add_bias<Config::kBias0>(problem, problem.biases[0], scores, first_key);
+    if constexpr (Config::kBias1 != Dtype::kNone)
+      add_bias<Config::kBias1>(problem, problem.biases[1], scores, first_key);
 
     const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
                                  first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
@@ -63,12 +65,16 @@ class ScoreRules {
 
   // Positions past either end read the last entry instead. Their scores are hidden or never stored.
   template <Dtype kType>
-  FUSEDOPS_INLINE void add_bias(const Strided& bias, Scores& scores, int first_key) const {
+  FUSEDOPS_INLINE void add_bias(const AttentionProblem& problem, const Strided& bias, Scores& scores,
+                                int first_key) const {
+    const auto place = [&](int token, int count) {
+      return Config::kPacked ? problem.position_of(sequence_, min(token, count - 1)) : min(token, count - 1);
+    };
     const int lane_key = first_key + 2 * lane_in_quad();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto* row = static_cast<const Element<kType>*>(bias.data) +
-                        bias.offset(sample_, head_, min(query(half), sequence_.queries - 1));
+                        bias.offset(sample_, head_, place(query(half), sequence_.queries));
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4) {
         const int key = lane_key + column_of(i);
@@ -77,8 +83,8 @@ class ScoreRules {
           scores[i] += pair[0];
           scores[i + 1] += pair[1];
         } else {
-          scores[i] += to_float<kType>(row[min(key, sequence_.keys - 1) * bias.strides[3]]);
-          scores[i + 1] += to_float<kType>(row[min(key + 1, sequence_.keys - 1) * bias.strides[3]]);
+          scores[i] += to_float<kType>(row[place(key, sequence_.keys) * bias.strides[3]]);
+          scores[i + 1] += to_float<kType>(row[place(key + 1, sequence_.keys) * bias.strides[3]]);
         }
       }
     }

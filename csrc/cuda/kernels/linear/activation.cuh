@@ -32,8 +32,10 @@ FUSEDOPS_INLINE float activate(float x) {
   } else {
     // x * sigmoid(x * slope), with the exponential's change of base folded into the slope.
     constexpr float kUnit = kWide ? -1.f : -kLog2E;
-    const float slope =
-        kActivation == Activation::kSilu ? kUnit : fmaf(x * x, kUnit * kGeluTanhCubic, kUnit * kGeluTanhLinear);
+    const float slope = kActivation == Activation::kSilu ? kUnit
+                        : kActivation == Activation::kGeluSigmoid
+                            ? kUnit * kGeluSigmoidSlope
+                            : fmaf(x * x, kUnit * kGeluTanhCubic, kUnit * kGeluTanhLinear);
     return kWide ? x / (1.f + expf(x * slope)) : x * fast_reciprocal(1.f + fast_exp2(x * slope));
   }
 }

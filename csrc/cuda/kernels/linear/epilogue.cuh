@@ -2,6 +2,7 @@
 #pragma once
 
 #include "linear/activation.cuh"
+#include "ptx/launch.cuh"
 #include "tiles/vector.cuh"
 
 namespace fusedops {
@@ -10,6 +11,7 @@ using Values = Vector<Config::kType, Config::kVector>;
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     fusedops_linear_epilogue(const __grid_constant__ EpilogueProblem problem) {
+  wait_for_previous_kernel();
   const Index index = Index(blockIdx.x) * Config::kThreads + threadIdx.x;
   const Index row = index / (problem.columns / Config::kVector);
   const Index column = index * Config::kVector - row * problem.columns;

@@ -3,10 +3,11 @@
 //
 // In ping-pong each consumer takes whole tiles in turn, which hides one's epilogue under the other's products.
 // Otherwise both share a larger tile, which moves fewer bytes a product. The blocks of a cluster work on adjacent rows
-// and each loads its share of the weights for all.
+// and each loads its share of the weights for all. Sibling products lie side by side, as one wide matrix.
 #pragma once
 
 #include "linear/activation.cuh"
+#include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tiles/fragment.cuh"
@@ -49,11 +50,13 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 class TileOrder {
  public:
   struct Origin {
-    int row, column;
+    int row, part, column;
   };
 
   FUSEDOPS_INLINE explicit TileOrder(const Params& params)
-      : down_(ceil_div(params.rows, kClusterRows)), across_(ceil_div(params.columns, kOutputColumns)) {}
+      : group_(params.group),
+        down_(ceil_div(int(group_.parts[0].epilogue.rows), kClusterRows)),
+        across_(group_.tiles(kOutputColumns)) {}
 
   FUSEDOPS_INLINE u32 count() const { return down_ * across_; }
   FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kCluster; }
@@ -63,14 +66,17 @@ class TileOrder {
   FUSEDOPS_INLINE Origin origin(u32 index) const {
     const u32 band_start = index / (kBand * across_) * kBand, within = index % (kBand * across_);
     const u32 height = min(kBand, down_ - band_start);
-    return {int(band_start + within % height) * kClusterRows + rank() * Config::kTileM,
-            int(within / height) * kOutputColumns};
+    const int row = int(band_start + within % height) * kClusterRows + rank() * Config::kTileM, tile = within / height;
+    if constexpr (!Config::kSiblings) return {row, 0, tile * kOutputColumns};
+    const auto [part, column] = group_.tile(tile, kOutputColumns);
+    return {row, part, column};
   }
 
  private:
   static constexpr int kClusterRows = kCluster * Config::kTileM;
   static constexpr int kBandRows = 2048;
   static constexpr u32 kBand = kBandRows / kClusterRows;
+  const LinearGroup& group_;
   u32 down_, across_;
 };
 
@@ -78,8 +84,8 @@ FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
   const TileOrder order(params);
   Cursor<kStages> at;
   for (u32 index = order.first(); index < order.count(); index += order.step()) {
-    const auto [row, first_column] = order.origin(index);
-    for (int depth = 0; depth < params.depth; depth += kTileDepth, at.advance()) {
+    const auto [row, part, first_column] = order.origin(index);
+    for (int depth = 0; depth < params.group.parts[0].depth; depth += kTileDepth, at.advance()) {
       shared.pipeline.wait_until_empty(at);
       Stage& stage = shared.stages[at.stage()];
       Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
@@ -87,7 +93,7 @@ FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
 #pragma unroll
       for (int own = 0; own < kWeightBoxes / kCluster; ++own) {
         const int box = order.rank() * (kWeightBoxes / kCluster) + own, offset = box * Params::kWeightBoxRows;
-        const TensorMap& map = offset < kOutputColumns ? params.weight : params.up_weight;
+        const TensorMap& map = offset < kOutputColumns ? params.weights[part] : params.up_weight;
         const int column = first_column + offset % kOutputColumns;
         const int fast = Config::kTransposed ? column : depth, slow = Config::kTransposed ? depth : column;
         const u32 destination = shared_address(stage.weights) + box * kWeightBoxBytes;
@@ -108,14 +114,15 @@ class Consumer {
 
   FUSEDOPS_INLINE void run() {
     const TileOrder order(params_);
-    const int steps = ceil_div(params_.depth, kTileDepth);
+    const int steps = ceil_div(params_.group.parts[0].depth, kTileDepth);
     const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
     Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
     at_.skip(lead * steps);
 
     for (u32 index = order.first() + lead * order.step(); index < order.count();
          index += tiles_a_round * order.step()) {
-      const auto [row, column] = order.origin(index);
+      const auto [row, part, column] = order.origin(index);
+      part_ = part;
       Bias bias;
       if constexpr (Config::kBias) load_bias(bias, column);
 
@@ -149,15 +156,20 @@ class Consumer {
     return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows;
   }
 
+  FUSEDOPS_INLINE int part() const { return Config::kSiblings ? part_ : 0; }
+  FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
+
   // This lane's two of the 8 elements at `column + offset`, or zeros past the last column, which is a multiple of 8.
+  // A sibling that lacks the others' bias gets zeros too.
   FUSEDOPS_INLINE u32 load_pair(const void* row, int column, int offset) const {
     const u32* own = static_cast<const u32*>(row) + column / 2 + lane_in_quad();
-    return offset < params_.columns - column ? own[offset / 2] : 0;
+    const int columns = Config::kSiblings && row == nullptr ? 0 : after().columns;
+    return offset < columns - column ? own[offset / 2] : 0;
   }
 
   FUSEDOPS_INLINE void load_bias(Bias& bias, int column) const {
 #pragma unroll
-    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(params_.bias, column, 8 * i);
+    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(after().bias.data, column, 8 * i);
   }
 
   // Leaves the last step's products in flight, and returns the stage that they read.
@@ -198,10 +210,10 @@ class Consumer {
     y = {activate<Config::kActivation, Config::kType>(y.x), activate<Config::kActivation, Config::kType>(y.y)};
     if constexpr (Config::kGated) y = {y.x * sums[i + kOutputColumns / 2], y.y * sums[i + kOutputColumns / 2 + 1]};
     if constexpr (Config::kResidual) {
-      const Index own_row = min(row + lane_row() + 8 * half_of(i), params_.rows - 1);
-      const auto* start = static_cast<const Element<Config::kType>*>(params_.residual.data);
+      const Index own_row = min(row + lane_row() + 8 * half_of(i), int(after().rows) - 1);
+      const auto* start = static_cast<const Element<Config::kType>*>(after().residual.data);
       const float2 added =
-          unpack<Config::kType>(load_pair(start + own_row * params_.residual.stride, column, column_of(i)));
+          unpack<Config::kType>(load_pair(start + own_row * after().residual.stride, column, column_of(i)));
       y = {y.x + added.x, y.y + added.y};
     }
     return pack<Config::kType>(y.x, y.y);
@@ -228,7 +240,7 @@ class Consumer {
       }
       fence_async_reads();
       __syncwarp();
-      if (lane_index() == 0) tma_store(params_.y, buffer, column + box, row);
+      if (lane_index() == 0) tma_store(params_.results[part()], buffer, column + box, row);
     }
   }
 
@@ -236,7 +248,7 @@ class Consumer {
   Shared& shared_;
   const int index_, warp_;
   Cursor<kStages> at_;
-  int buffer_ = 0;
+  int buffer_ = 0, part_ = 0;
 };
 
 extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
@@ -251,6 +263,7 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
   } else {
     __syncthreads();
   }
+  wait_for_previous_kernel();
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/norm.h"
+#include "ptx/launch.cuh"
 #include "ptx/math.cuh"
 #include "ptx/shared.cuh"
 #include "tiles/vector.cuh"
@@ -102,6 +103,7 @@ class Row {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_norm(const __grid_constant__ NormProblem problem) {
+  wait_for_previous_kernel();
   const Index index = Index(blockIdx.x) * (Config::kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const float width = problem.width;
   Row row(problem, index);
@@ -138,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
     if constexpr (Config::kWeight != Dtype::kNone) {
       const auto weight = Vector<Config::kWeight, kVector>::load(problem.weight.data, column);
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) y[i] *= weight[i];
+      for (int i = 0; i < kVector; ++i) y[i] *= weight[i] + problem.weight_offset;
     }
     if constexpr (Config::kBias != Dtype::kNone) {
       const auto bias = Vector<Config::kBias, kVector>::load(problem.bias.data, column);

@@ -23,6 +23,21 @@ FUSEDOPS_INLINE float load_shared(u32 address) {
 
 FUSEDOPS_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
+// From Hopper on. The address and the size are multiples of 16.
+FUSEDOPS_INLINE void prefetch_to_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+// 16 bytes that will not be needed again, so that they evict nothing from L1. Gives zeros unless `valid`.
+FUSEDOPS_INLINE uint4 load_once(const void* source, bool valid) {
+  uint4 value = {};
+  asm volatile(
+      "{ .reg .pred valid; setp.ne.b32 valid, %5, 0; @valid ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+      : "l"(source), "r"(int(valid)));
+  return value;
+}
+
 // Copies 16 bytes from global memory, or writes zeros without reading it. Turing has no asynchronous copy.
 FUSEDOPS_INLINE void copy_or_zero(u32 address, const void* source, bool valid) {
   if constexpr (kArch >= 80) {

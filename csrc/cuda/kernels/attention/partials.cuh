@@ -1,0 +1,76 @@
+// A tile of decoding's rows, and the merging of results over parts of their keys.
+#pragma once
+
+#include "ptx/launch.cuh"
+#include "ptx/math.cuh"
+
+namespace fusedops {
+
+constexpr int kTileRows = DecodeParams::kTileRows;
+
+// The rows of a K and V head run through its group's query heads, and through the queries within each.
+struct RowTile {
+  int sample, kv_head, first_row;
+
+  FUSEDOPS_INLINE RowTile(const DecodeParams& params, u32 index)
+      : sample(index / params.row_tiles / params.problem.kv_heads),
+        kv_head(index / params.row_tiles % params.problem.kv_heads),
+        first_row(index % params.row_tiles * kTileRows) {}
+
+  FUSEDOPS_INLINE int count(const AttentionProblem& problem) const {
+    return min(kTileRows, problem.heads / problem.kv_heads * problem.queries - first_row);
+  }
+  FUSEDOPS_INLINE int head(const AttentionProblem& problem, int row) const {
+    return kv_head * (problem.heads / problem.kv_heads) + (first_row + row) / problem.queries;
+  }
+  FUSEDOPS_INLINE int query(const AttentionProblem& problem, int row) const {
+    return (first_row + row) % problem.queries;
+  }
+};
+
+// One channel of a row's result over some keys. `output` and `sum` are weighted relative to the largest score.
+// In memory a row holds its channels' outputs, then `largest` and `sum`.
+struct Partial {
+  float output, largest, sum;
+
+  FUSEDOPS_INLINE static int row_words(const AttentionProblem& problem) { return problem.head_dim + 2; }
+
+  // From `count` consecutive tiles.
+  FUSEDOPS_INLINE static Partial merge(const AttentionProblem& problem, const float* tiles, int count, int row,
+                                       int channel) {
+    const int step = kTileRows * row_words(problem);
+    const float* first = tiles + row * row_words(problem);
+    Partial total = {0.f, negative_infinity(), 0.f};
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) total.largest = fmaxf(total.largest, first[i * step + problem.head_dim]);
+    const float base = total.largest == negative_infinity() ? 0.f : total.largest;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const float* part = first + i * step;
+      const float shrink = fast_exp2((part[problem.head_dim] - base) * kLog2E);
+      total.output = fmaf(part[channel], shrink, total.output);
+      total.sum = fmaf(part[problem.head_dim + 1], shrink, total.sum);
+    }
+    return total;
+  }
+
+  FUSEDOPS_INLINE void keep(const AttentionProblem& problem, float* tile, int row, int channel) const {
+    float* own = tile + row * row_words(problem);
+    own[channel] = output;
+    if (channel == 0) {
+      own[problem.head_dim] = largest;
+      own[problem.head_dim + 1] = sum;
+    }
+  }
+
+  FUSEDOPS_INLINE void finish(const AttentionProblem& problem, const RowTile& tile, int row, int channel) const {
+    const float* empty = static_cast<const float*>(problem.empty_rows.data);
+    const float y = sum != 0.f ? output / sum
+                    : empty    ? empty[problem.empty_rows.offset(tile.sample, tile.kv_head) + channel]
+                               : 0.f;
+    const Index offset = problem.out.offset(tile.sample, tile.head(problem, row), tile.query(problem, row));
+    static_cast<Element<Config::kType>*>(problem.out.data)[offset + channel] = from_float<Config::kType>(y);
+  }
+};
+
+}  // namespace fusedops

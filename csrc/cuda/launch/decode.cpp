@@ -1,0 +1,60 @@
+#include <cstdlib>
+
+#include "cuda/launch/launch.h"
+
+namespace fusedops::cuda {
+namespace {
+
+constexpr Kernel kDecode = {"attention/decode.cuh", "fusedops_attention_decode"};
+constexpr Kernel kMerge = {"attention/merge.cuh", "fusedops_attention_merge"};
+
+int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 64) * 64; }
+
+// As many as have room in the registers for a chunk of K and V, with two blocks on a processor.
+int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
+
+// Enough to fill the card, while each warp still has a chunk. A card that is over half full is not worth the merge.
+int splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
+  const char* t = std::getenv("TUNE_SPLITS");
+  if (t) return std::atoi(t);
+  constexpr int kMaxSplits = 32;
+  const int span = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1 -
+                   problem.first_visible_key(problem.whole(), 0);
+  const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem));
+  return 2 * tiles > card.processors ? 1 : lesser<int>(2 * card.processors / tiles, lesser(rounds, kMaxSplits));
+}
+
+}  // namespace
+
+bool suits_decode(const AttentionProblem& problem) {
+  return problem.decodes(DecodeParams::kMaxQueries) && problem.q.dtype != Dtype::kFloat32 && problem.plan.heads <= 1;
+}
+
+Variant decode_variant(const AttentionProblem& problem) {
+  return {kDecode,
+          warps(problem) * kWarpSize,
+          0,
+          {{"kType", problem.q.dtype},
+           {"kHeadDim", padded_head_dim(problem)},
+           {"kPlanned", problem.plan.bits != nullptr},
+           {"kSoftcap", problem.softcap != 0.f},
+           {"kBias0", problem.biases[0].dtype},
+           {"kBias1", problem.biases[1].dtype}}};
+}
+
+Variant merge_variant(const AttentionProblem& problem) {
+  return {kMerge, padded_head_dim(problem), 0, {{"kType", problem.q.dtype}}};
+}
+
+void decode(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace) {
+  constexpr int kRows = DecodeParams::kTileRows;
+  const int row_tiles = ceil_div<Index>(Index(problem.heads / problem.kv_heads) * problem.queries, kRows);
+  const Index tiles = Index(problem.batch) * problem.kv_heads * row_tiles;
+  DecodeParams params = {problem, row_tiles, splits_for(problem, tiles, stream.card()), nullptr};
+  const Index blocks = tiles * params.splits;
+  if (params.splits > 1) params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.head_dim + 2)));
+  stream.launch(decode_variant(problem), blocks, &params, [&] { return attention_relatives(problem, stream.card()); });
+  if (params.splits > 1) stream.launch(merge_variant(problem), tiles * kRows, &params);
+}
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,122 @@
+#include "ops/layer.h"
+
+#include <utility>
+
+#include "cpu/kernels.h"
+#include "cuda/launch/launch.h"
+#include "ops/blas.h"
+#include "ops/norm.h"
+
+namespace fusedops::ops {
+namespace {
+
+EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
+  return {call.rows(y),    call.rows(layer.bias), {}, call.rows(layer.residual), y.sizes.without_last().elements(),
+          int(y.size(-1)), layer.activation};
+}
+
+bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                    InputNorm& norm) {
+  if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return false;  // the library needs no copy of that
+  const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
+  const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
+  const auto rows = [&](const Operand& weight) {
+    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
+  };
+  LinearGroup group = {{}, 0, call.rows(norm.gain), float(norm.eps), float(norm.gain_offset)};
+  for (Layer& layer : layers) {
+    const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
+    if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
+      return false;
+    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
+                                  dense_axis == 0, int(x.size(-1)),    after};
+  }
+  return cuda::try_linear(group, call.stream());
+}
+
+bool suits_short_product(const Call& call, const Operand& x, const Operand& weight) {
+  return !call.on_gpu() && x.dtype == Dtype::kFloat32 && x.size(0) >= cpu::kMinShortRows &&
+         x.size(0) <= cpu::kMaxShortRows && x.size(1) > 0 && weight.last_axis_is_dense();
+}
+
+// out = x @ weight^T + bias, for matrices.
+void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias) {
+  if (bias || !suits_short_product(call, x, weight)) return library_product(call, out, x, transposed(weight), bias);
+  const cpu::ShortProduct problem = {call.rows(x), call.rows(weight), call.rows(out), int(x.size(0)), int(x.size(1))};
+  call.in_parallel(cpu::kernels().short_product, problem, out.size(1), problem.depth);
+}
+
+void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operand& y) {
+  if (y.sizes.elements() == 0) return;
+  EpilogueProblem after = epilogue_of(call, layer, y);
+  const Operand x_matrix = as_matrix(call, x);
+  Operand up;
+  if (layer.up_weight) {
+    up = call.empty({after.rows, after.columns}, x.type);
+    product(call, up, x_matrix, layer.up_weight, layer.up_bias);
+    after.up = call.rows(up);
+  }
+  // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
+  const Rows bias = std::exchange(after.bias, Rows{});
+  const bool bias_after =
+      y.dtype == Dtype::kFloat32 && (after.has_work() || suits_short_product(call, x_matrix, layer.weight));
+  product(call, as_matrix(call, y), x_matrix, layer.weight, bias_after ? Operand() : layer.bias);
+  if (bias_after) after.bias = bias;
+  run_epilogue(call, after);
+}
+
+}  // namespace
+
+std::vector<Tensor> run_layers(const Call& call, Operand x, std::vector<Layer> layers, InputNorm norm) {
+  call.bounded(x.size(-1), "the number of inputs");
+  std::vector<Tensor> results;
+  for (const Layer& layer : layers) {
+    const int columns = call.bounded(layer.weight.size(0), "the number of outputs");
+    results.push_back(*call.empty(x.sizes.without_last().followed_by({columns}), x.type).tensor);
+  }
+  if (try_own_kernel(call, x, layers, results, norm)) return results;
+  if (const Operand gain = std::exchange(norm.gain, {})) {
+    x = normalise("_linear", *x.tensor, {}, gain.tensor, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
+    if (try_own_kernel(call, x, layers, results, norm)) return results;
+  }
+  for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
+  return results;
+}
+
+void run_epilogue(const Call& call, const EpilogueProblem& problem) {
+  if (!problem.has_work()) return;
+  if (call.on_gpu()) {
+    cuda::epilogue(problem, call.stream());
+  } else {
+    call.in_parallel(cpu::kernels().epilogue, problem, problem.rows, problem.columns);
+  }
+}
+
+Operand transposed(const Operand& matrix) {
+  return matrix.view({matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
+}
+
+Operand as_matrix(const Call& call, Operand x) {
+  if (x.rank() == 2) return x;
+  const Index stride = call.rows(x).stride;
+  return x.view({x.sizes.without_last().elements(), x.size(-1)}, {stride, 1});
+}
+
+std::string take_string(StringHandle handle) {
+  const char* characters = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+  const std::string text = characters;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
+}
+
+Activation activation_named(const Call& call, const std::string& name) {
+  const char* const names[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "gelu_sigmoid"};
+  int index = 0;
+  while (index < int(std::size(names)) && name != names[index]) ++index;
+  call.require(index < int(std::size(names)), "activation is '", name,
+               "', but must be none, relu, gelu, gelu_tanh, gelu_sigmoid or silu");
+  return Activation(index);
+}
+
+}  // namespace fusedops::ops

@@ -1,0 +1,33 @@
+// Running linear layers: on our own kernels where they take them, else as library products and one pass after.
+#pragma once
+
+#include "common/linear.h"
+#include "ops/call.h"
+
+namespace fusedops::ops {
+
+// y = activation(x weight^T + bias) * (x up_weight^T + up_bias) + residual
+struct Layer {
+  Operand weight, bias, up_weight, up_bias, residual;
+  Activation activation = Activation::kNone;
+};
+
+// An RMSNorm of x before the layers. Without a gain there is none.
+struct InputNorm {
+  Operand gain;
+  double eps = 0.0, gain_offset = 0.0;
+};
+
+// For checked operands. Siblings, of which there are at most kMaxSiblings, have only a weight and a bias.
+std::vector<Tensor> run_layers(const Call& call, Operand x, std::vector<Layer> layers, InputNorm norm = {});
+
+void run_epilogue(const Call& call, const EpilogueProblem& problem);
+
+Operand transposed(const Operand& matrix);
+Operand as_matrix(const Call& call, Operand x);
+
+// Taking a std::string through the stable interface leaks it, so the handle is read and freed here.
+std::string take_string(StringHandle handle);
+Activation activation_named(const Call& call, const std::string& name);
+
+}  // namespace fusedops::ops

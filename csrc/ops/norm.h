@@ -1,0 +1,28 @@
+// Running a norm, for the norm ops and for the ops that take one in.
+#pragma once
+
+#include "ops/call.h"
+
+namespace fusedops::ops {
+
+struct NormOptions {
+  double eps;
+  bool centered;
+  bool keep_total = false;
+  std::optional<ScalarType> type = std::nullopt;  // of y; by default the total's
+  double dropout_p = 0.0;
+  double weight_offset = 0.0;
+};
+
+struct Normed {
+  Operand y, total;
+
+  std::tuple<Tensor, Tensor> both() const { return {*y.tensor, *total.tensor}; }
+};
+
+void require_eps(const Call& call, double eps);
+
+Normed normalise(const char* op, const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
+                 const OptionalTensor& bias, const NormOptions& options);
+
+}  // namespace fusedops::ops
