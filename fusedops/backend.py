@@ -2,7 +2,6 @@
 
 import hashlib
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -30,8 +29,8 @@ def source_digest() -> str:
 class RewritePass(CustomGraphPass):
     """Rewrites one graph of Dynamo's, after any pass that the user had set."""
 
-    def __init__(self, root: GraphModule, families: tuple[str, ...], earlier: Any) -> None:
-        self.root, self.families = root, families
+    def __init__(self, root: GraphModule, options: Options, earlier: Any) -> None:
+        self.root, self.options = root, options
         self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
         self.report: Report | None = None
 
@@ -39,10 +38,10 @@ class RewritePass(CustomGraphPass):
         for earlier in self.earlier:
             earlier(graph)
         if graph is self.root.graph:  # the hook also sees the bodies of higher-order ops
-            self.report = patterns.rewrite(self.root, self.families)
+            self.report = patterns.rewrite(self.root, self.options)
 
     def uuid(self) -> str:
-        return f"{source_digest()} {' '.join(self.families)}"
+        return f"{source_digest()} {' '.join(self.options.families)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor copies and pickles its settings. The graph and the user's passes have no place in those."""
@@ -68,13 +67,25 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        parsed = Options.parse(options, mode)
-        settings = dict(parsed.inductor)
+        def run_inductor(settings: dict[str, Any]) -> Any:
+            return compile_fx(module, example_inputs, config_patches=settings)
+
+        return self.compile(module, Options.parse(options, mode), run_inductor)
+
+    def compile(
+        self,
+        module: GraphModule,
+        options: Options,
+        run_inductor: Callable[[dict[str, Any]], Any],
+        expects_a_model: bool = True,
+    ) -> Callable[..., Any]:
+        """Calls `run_inductor` with settings that add our pass."""
+        settings = dict(options.inductor)
 
         def current(name: str) -> Any:
             return settings.get(name, getattr(config, name))
 
-        rewrite = RewritePass(module, parsed.families, current("pre_grad_custom_pass"))
+        rewrite = RewritePass(module, options, current("pre_grad_custom_pass"))
         settings["pre_grad_custom_pass"] = rewrite
         # The pass runs before Inductor looks in its caches, so its guards and its warning hold on a warm start too.
         # The rewritten graph is then part of the key, and this dictionary, which Inductor hashes, adds our source.
@@ -83,9 +94,12 @@ class Backend:
         keys = "unsafe_marked_cacheable_functions"
         settings[keys] = current(keys) | {"fusedops": rewrite.uuid()}
 
-        compiled: Any = compile_fx(module, example_inputs, config_patches=settings)
-        if rewrite.report is not None and parsed.families and not any(rewrite.report.fused.values()):
-            self._warn_once(module, rewrite.report)
+        if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
+            rewrite.report = patterns.rewrite(module, options)
+            module.recompile()
+        compiled = run_inductor(settings)
+        if rewrite.report and options.families:
+            self._warn_once(module, rewrite.report, expects_a_model)
         return compiled
 
     def reset(self) -> None:
@@ -94,16 +108,14 @@ class Backend:
         if torch.cuda.is_initialized():
             torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
 
-    def _warn_once(self, module: GraphModule, report: Report) -> None:
+    def _warn_once(self, module: GraphModule, report: Report, expects_a_model: bool) -> None:
         frame = torch._guards.TracingContext.get().traced_code[0]
         ending: Any = module.compile_subgraph_reason
         broken_off = ending.graph_break or frame.co_name.startswith("torch_dynamo_resume")
-        if report.skipped:
-            reason = Counter(map(str, report.skipped)).most_common(1)[0][0]
-        elif broken_off:
-            return  # a piece between graph breaks often holds nothing of ours, while its neighbours do
-        else:
-            reason = "it holds no attention, norm, rotary or linear + activation that we recognise"
+        # A piece between graph breaks often holds nothing of ours, while its neighbours do.
+        reason = report.why_nothing_fused()
+        if not reason or (not report.skipped and (broken_off or not expects_a_model)):
+            return
         key = (reason, None if broken_off else frame)
         if key not in self._warned:
             self._warned.add(key)

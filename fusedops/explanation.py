@@ -24,10 +24,10 @@ def explain(
     """
     from fusedops import patterns  # it imports Inductor, which takes seconds
 
-    families, report = Options.parse(options).families, Report()
+    parsed, report = Options.parse(options), Report()
 
     def record(module: GraphModule, _inputs: object) -> Callable[..., Any]:
-        report.add(patterns.rewrite(module, families, keep=False))
+        report.add(patterns.rewrite(module, parsed, keep=False))
         return module.forward
 
     # Dynamo files what it compiles under the code object. A copy keeps our entries from using up the model's limit.

@@ -1,7 +1,7 @@
 """Splits `torch.compile`'s mode and options into ours and Inductor's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from fusedops.report import FAMILIES
 
 @dataclass(frozen=True)
 class Options:
-    families: tuple[str, ...]
-    inductor: dict[str, Any]
+    families: tuple[str, ...] = FAMILIES
+    inductor: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> "Options":

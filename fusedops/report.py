@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 FAMILIES = ("attention", "norm", "rotary", "linear")
+FAILURE = "the rewrite failed"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Report:
     def add(self, other: "Report") -> None:
         self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}
         self.skipped += other.skipped
+
+    def why_nothing_fused(self) -> str:
+        """Empty if something was, or if the rewrite failed, which has a warning of its own."""
+        if any(self.fused.values()) or any(miss.reason.startswith(FAILURE) for miss in self.skipped):
+            return ""
+        if not self.skipped:
+            return "it holds no attention, norm, rotary or linear + activation that we recognise"
+        return Counter(map(str, self.skipped)).most_common(1)[0][0]
 
     def __str__(self) -> str:
         left = Counter(miss.family for miss in self.skipped)

@@ -1,5 +1,5 @@
 """The rewrite: retrace to ATen, canonicalise, match by meaning, and put the result back."""
 
-from fusedops.patterns.driver import rewrite
+from fusedops.patterns.driver import rewrite, rewrite_exported
 
-__all__ = ["rewrite"]
+__all__ = ["rewrite", "rewrite_exported"]

@@ -42,7 +42,7 @@ class Formula:
         return Formula(dict(sums), self.function or other.function, self.inner or other.inner)
 
     def __add__(self, other: "Formula") -> "Formula":
-        return self._with(other, [*self.terms.items(), *other.terms.items()])
+        return self._with(other, [term for term in (*self.terms.items(), *other.terms.items()) if term != ((0, 0), 0)])
 
     def __mul__(self, other: "Formula") -> "Formula":
         pairs = [(a, b) for a in self.terms.items() for b in other.terms.items()]
@@ -65,6 +65,7 @@ ACTIVATIONS = [
     *((name, apply(name, X)) for name in ("relu", "gelu", "gelu_tanh", "silu")),
     ("gelu", HALF * X * (ONE + apply("erf", X * constant(math.sqrt(0.5))))),
     ("gelu_tanh", HALF * X * (ONE + apply("tanh", TANH_ARGUMENT))),
+    ("gelu_sigmoid", X * apply("sigmoid", X * constant(1.702))),
     ("silu", X * apply("sigmoid", X)),
 ]
 
@@ -86,7 +87,7 @@ def activation_of(x: Node) -> tuple[str, Node]:
         for user in node.users:
             heapq.heappush(pending, user)
     resembles = any((1, 1) in formula.terms for formula in known.values())
-    require(not resembles, "its activation is none of ReLU, GELU, tanh GELU and SiLU")
+    require(not resembles, "its activation is none of ReLU, SiLU and the three forms of GELU")
     raise NoMatch
 
 

@@ -1,6 +1,7 @@
 """Softmax attention, built in or written out, with its masks and its repeated K and V heads."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from fusedops.patterns.nodes import (
     RESHAPES,
     arguments,
     aten,
-    before_widening,
     calls,
     first,
     is_cast,
@@ -23,15 +23,17 @@ from fusedops.patterns.nodes import (
     is_tensor,
     number,
     number_of,
-    operands,
     same,
     same_shape,
     value,
 )
-from fusedops.patterns.refusal import NoMatch, Refusal, require
-from fusedops.patterns.scores import PRODUCTS, Scores, path_to_product, read_steps
+from fusedops.patterns.products import PRODUCTS, Factor, Product
+from fusedops.patterns.refusal import NoMatch, Refusal, expect, require
+from fusedops.patterns.scores import Scores, path_to_product, read_steps, regroups
 
 DROPOUT = "it has dropout", "call model.eval()"
+RETURNED = Refusal("the attention weights are returned", "drop output_attentions, or pass need_weights=False")
+READ_ELSEWHERE = Refusal("the attention weights or scores are read elsewhere too")
 
 
 def fuse_builtin(edit: Edit, node: Node) -> None:
@@ -40,9 +42,9 @@ def fuse_builtin(edit: Edit, node: Node) -> None:
     require(number(named["dropout_p"]) == 0, *DROPOUT)
     require(named["scale"] is None or number(named["scale"]) is not None, "its scale depends on the data")
     require(isinstance(named["is_causal"], bool), "whether it is causal depends on the inputs")
-    _start(edit, node, named["query"])
+    _start(edit, node)
 
-    scores = Scores(scale=number(named["scale"]), empty_row=0.0)
+    scores = Scores(edit, scale=number(named["scale"]), empty_row=0.0)
     if named["is_causal"]:
         scores.visibility.limit(highest=0)
     mask = named["attn_mask"]
@@ -58,64 +60,88 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     """softmax(mask(scale * q @ k.mT) + bias) @ v  ->  _attention(q, k, v, scale, band, plan(mask), bias)"""
     path = path_to_product(first(softmax))
     weights, y = _weighted_sum(softmax)
+    scoring, weighing = Product.of(path[0]), Product.of(y)
     require(is_last_axis(softmax.args[1], softmax), "its softmax is not over the keys")
     require(not any(calls(node, aten.dropout) for node in weights), *DROPOUT)
-    require(same_shape(value(path[0]).shape, value(softmax).shape), "a mask or a bias is larger than its scores")
-    scores = read_steps(path)
-    (q, q_factor), (keys, k_factor) = map(_unscaled, path[0].args)
-    scores.scale = (scores.scale or 0.0) * q_factor * k_factor
 
-    _start(edit, y, q)
-    require(value(keys).dim() >= 3, "its keys have no batch axis")
-    k = _transposed(edit, keys)
+    expect(len(scoring.letters) >= 2)
+    *leading, query, key = scoring.letters
+    keys, queries = scoring.factors(key)
+    expect(scoring.factors(query)[0] is queries)
+    (queries, q_factor), (keys, k_factor) = queries.bare(scaled=True), keys.bare(scaled=True)
+    weighed, values = sorted((weighing.left, weighing.right), key=lambda factor: factor.node is not weights[-1])
+    *outer, row, summed = weighed.letters
+    channel = "".join(set(weighing.letters) - set(weighed.letters))
+    expect(summed == weighing.summed and len(channel) == 1 and row not in values.letters)
+
+    _start(edit, y)
+    q = queries.arranged(edit, "".join([*leading, query, scoring.summed]))
+    k = keys.arranged(edit, "".join([*leading, key, scoring.summed]))
+    v = values.bare(scaled=False)[0].arranged(edit, "".join([*outer, summed, channel]))
+    regrouped = _regrouper(edit, [*path, *weights])
+    scores = read_steps(edit, path, regrouped)
+    scores.scale = (scores.scale or 0.0) * q_factor * k_factor
     dtype = value(y).dtype
     narrow = dtype == value(path[0]).dtype or dtype == value(q).dtype == value(k).dtype
     require(narrow, "its q and k have a wider type than its values")
-    shared = Refusal("the attention weights or scores are read elsewhere too", "drop output_attentions")
-    edit.replace({y: _attend(edit, q, k, y.args[1], scores, dtype)}, [path[0]], shared)
+    q, k, v = regrouped(q, path[0]), regrouped(k, path[0]), regrouped(v, weights[-1])
+    for scaling, factor in scores.query_scalings:
+        q = edit.emit(scaling, q, factor)
+
+    result = _attend(edit, q, k, v, scores, dtype)
+    if value(result).dim() > value(y).dim():
+        result = edit.emit(aten.flatten.using_ints, result, 0, 1)
+    result = Factor(result, "".join([*outer, row, channel])).arranged(edit, weighing.letters)
+    edit.replace({y: result}, [path[0]], RETURNED if _is_returned(softmax) else READ_ELSEWHERE)
 
 
 def _weighted_sum(node: Node) -> tuple[list[Node], Node]:
-    """The casts and dropouts after the softmax, and the product with V that ends them."""
+    """The weights, through the casts, reshapes and dropouts after the softmax, and the product with V."""
     for user in node.users:
-        if calls(user, *PRODUCTS) and first(user) is node:
-            return [], user
-        if (is_cast(user) or calls(user, aten.dropout)) and first(user) is node:
+        if calls(user, *PRODUCTS) and not calls(user, aten.baddbmm):
+            return [node], user
+        if (is_cast(user) or regroups(user) or calls(user, aten.dropout)) and first(user) is node:
             try:
                 steps, product = _weighted_sum(user)
-                return [user, *steps], product
+                return [node, *steps], product
             except NoMatch:
                 continue
     raise NoMatch
 
 
-def _unscaled(node: Any) -> tuple[Node, float]:
-    node = before_widening(node)
-    for inner, other in operands(node, aten.mul):
-        if is_tensor(inner) and (factor := number(other)) is not None and value(inner).dtype == value(node).dtype:
-            return before_widening(inner), factor
-    return node, 1.0
+def _is_returned(node: Node) -> bool:
+    onward = (user for user in node.users if is_cast(user) or calls(user, aten.mean, *RESHAPES))
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, onward))
 
 
-def _transposed(edit: Edit, node: Node) -> Node:
-    rank = value(node).dim()
-    if calls(node, aten.transpose) and {arguments(node)[name] % rank for name in ("dim0", "dim1")} == {
-        rank - 2,
-        rank - 1,
-    }:
-        return before_widening(first(node))
-    return before_widening(first(node)) if calls(node, aten.mT) else edit.emit(aten.transpose.int, node, -2, -1)
+def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
+    """Where some steps have [batch, heads] and others [batch * heads], this splits an operand of the latter."""
+    shapes = [value(step).shape for step in steps]
+    widest = max(shapes, key=len)
+    mixed = {len(shape) for shape in shapes} == {3, 4}
+    alike = all(same_shape(shape, widest) or (mixed and len(shape) == 3) for shape in shapes)
+    require(alike or not any(map(regroups, steps)), "its scores are regrouped in more than one way")
+
+    def regrouped(operand: Any, step: Node) -> Any:
+        if not (mixed and alike and value(step).dim() == 3 and is_tensor(operand) and value(operand).dim() == 3):
+            return operand
+        sizes = [1, 1] if same(value(operand).shape[0], 1) else [-1, number_of(widest[1])]
+        return edit.emit_once(aten.unflatten.int, operand, 0, sizes)
+
+    return regrouped
 
 
-def _start(edit: Edit, y: Node, q: Node) -> None:
-    card, dtype = edit.start(y), str(value(y).dtype).removeprefix("torch.")
-    require(value(q).dim() in (3, 4), f"its q has {value(q).dim()} axes rather than 3 or 4")
+def _start(edit: Edit, y: Node) -> None:
+    card = edit.start(y)
+    obstacle = card and card.attention_obstacle(str(value(y).dtype).removeprefix("torch."))
+    require(not obstacle, obstacle or "")
+
+
+def _check_head(q: Node) -> None:
+    require(value(q).dim() in (2, 3, 4), f"its q has {value(q).dim()} axes rather than 2 to 4")
     size = number_of(value(q).shape[-1])
     require(1 <= size <= MAX_HEAD_SIZE, f"its head size is {size}, and the limit is {MAX_HEAD_SIZE}")
-    if card:
-        require(size % 8 == 0, f"its head size is {size}, which is not a multiple of 8")
-        obstacle = card.attention_obstacle(dtype)
-        require(obstacle is None, obstacle or "")
+    require(size % 8 == 0 or not value(q).is_cuda, f"its head size is {size}, which is not a multiple of 8")
 
 
 def _unrepeated(node: Node) -> Node:
@@ -133,40 +159,45 @@ def _unrepeated(node: Node) -> Node:
 
 
 def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dtype) -> Node:
+    _check_head(q)
     rank = value(q).dim()
     require(value(k).dim() == value(v).dim() == rank, "its q, k and v differ in rank")
     if rank == 4 and same(*(value(_unrepeated(x)).shape[1] for x in (k, v))):
         k, v = _unrepeated(k), _unrepeated(v)
-    q, k, v = (edit.cast(x if rank == 4 else edit.emit(aten.unsqueeze.default, x, 1), dtype) for x in (q, k, v))
-    (batch, heads, queries, size), (k_batch, kv_heads, keys, _) = value(q).shape, value(k).shape
+    for _ in range(4 - rank):
+        q, k, v = (edit.emit(aten.unsqueeze.default, x, -3) for x in (q, k, v))
+    q, k, v = (edit.cast(x, dtype) for x in (q, k, v))
+    (batch, heads, queries, size), (k_batch, kv_heads, keys, k_size) = value(q).shape, value(k).shape
     require(same(value(v).shape[-1], size), "its values have another head size than its keys")
-    require(same(k_batch, batch) and same_shape(value(k).shape, value(v).shape), "its q, k and v are broadcast")
+    alike = same(k_batch, batch) and same(k_size, size) and same_shape(value(k).shape, value(v).shape)
+    require(alike, "its q, k and v are broadcast")
     require(same(heads, kv_heads) or number_of(heads) % number_of(kv_heads) == 0, "its q is broadcast over the heads")
     require(not same(keys, 0), "it has no keys")
     require(all(not x or 1e-20 <= abs(x) < 1e20 for x in (scores.scale, scores.softcap)), "its scale is out of range")
 
-    scores.settle()
-    seen = scores.visibility
+    added, seen = scores.settle(), scores.visibility
     plan = _plan(edit, seen, k, rank)
-    biases = [_with_four_axes(edit, bias, rank) for bias in scores.biases] + [None] * (2 - len(scores.biases))
+    biases = [_with_four_axes(edit, bias, rank) for bias in added] + [None] * (2 - len(added))
     sees_itself = (seen.lowest or 0) <= 0 <= (seen.highest or 0) and (
         seen.lowest is None or statically_known_true(queries <= keys)
     )
     empty_rows = None
-    if scores.empty_row != 0 and (seen.terms or scores.biases or not sees_itself):
+    if scores.empty_row != 0 and (seen.terms or added or not sees_itself):
         empty_rows = edit.emit(aten.mean.dim, v, [2], True, dtype=torch.float32)
         if scores.empty_row != "mean":
             empty_rows = edit.emit(aten.full_like.default, empty_rows, math.nan)
     band = seen.lowest, seen.highest
     y = edit.emit(ops._attention.default, q, k, v, scores.scale, scores.softcap, *band, *plan, *biases, empty_rows)
-    return y if rank == 4 else edit.emit(aten.squeeze.dim, y, 1)
+    for _ in range(4 - rank):
+        y = edit.emit(aten.squeeze.dim, y, -3)
+    return y
 
 
 def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
     while calls(node, aten.expand) and "written" not in node.meta:
         node = first(node)
     while value(node).dim() < 4:
-        node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank else 0)
+        node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank == 3 else 0)
     return node
 
 

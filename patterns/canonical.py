@@ -2,14 +2,27 @@
 
 import sys
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from fusedops.patterns.layout import evaluate, same_layout
-from fusedops.patterns.nodes import CASTS, arguments, aten, calls, first, is_tensor, number, packet, size_nodes, value
+from fusedops.patterns.nodes import (
+    CASTS,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_tensor,
+    number,
+    packet,
+    size_nodes,
+    value,
+)
 from fusedops.patterns.refusal import require
-from fusedops.patterns.writes import Writes, possible_aliases, storages
+from fusedops.patterns.writes import Writes, is_pure, possible_aliases, storages
 
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
@@ -26,10 +39,15 @@ def canonicalise(graph: Graph) -> None:
         reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
         require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}")
     _undo_private_writes(graph)
-    Writes(graph)
+    Writes(graph).mark(graph)
     for node in list(graph.nodes):
+        _name_the_type(node)
         if _changes_nothing(node):
             _bypass(node)
+    _merge_repeats(graph)
+    for node in reversed(graph.nodes):
+        if not node.users and is_pure(node) and storages(node) and not node.meta.get("unbacked_bindings"):
+            graph.erase_node(node)
 
 
 def _bypass(node: Node, source: Node | None = None) -> None:
@@ -44,6 +62,24 @@ def _reuse_sizes(graph: Graph) -> None:
         size = node.meta["val"]
         if isinstance(size, torch.SymInt) and holders[size.node.expr] is not node:
             _bypass(node, holders[size.node.expr])
+
+
+def _name_the_type(node: Node) -> None:
+    """`x.type_as(y)` would count as a reader of y."""
+    if node.target in (aten.type_as.default, aten.to.other) and len(node.args) == 2 and is_cast(node):
+        node.target, node.args, node.kwargs = aten.to.dtype, (first(node), value(node).dtype), {}
+
+
+def _merge_repeats(graph: Graph) -> None:
+    """Work that is done twice is done once, so that patterns can tell by identity that two tensors are the same."""
+    escaping = set().union(*map(storages, graph.output_node().all_input_nodes), *possible_aliases(graph))
+    earlier: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        written = any("written" in each.meta for each in (node, *node.all_input_nodes))
+        if is_tensor(node) and is_pure(node) and not written and not storages(node) & escaping:
+            key = node.target, repr((node.args, node.kwargs, node.meta["autocast"], node.meta["grad_enabled"]))
+            if earlier.setdefault(key, node) is not node and not node.meta.get("unbacked_bindings"):
+                _bypass(node, earlier[key])
 
 
 def _undo_private_writes(graph: Graph) -> None:

@@ -1,11 +1,14 @@
 """Runs each family's patterns over a graph, as Inductor `PatternMatcherPass`es."""
 
 import re
+import traceback
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch._inductor.pattern_matcher import (
     MULTIPLE,
     CallFunctionVarArgs,
@@ -13,14 +16,19 @@ from torch._inductor.pattern_matcher import (
     PatternMatcherPass,
     register_graph_pattern,
 )
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from fusedops.patterns import attention, linear, norm, rotary
+from fusedops.ops.registry import ops
+from fusedops.options import Options
+from fusedops.patterns import attention, cache, head_norm, linear, norm, plain_linear, rotary
 from fusedops.patterns.canonical import canonicalise
 from fusedops.patterns.edit import Edit, Editor
+from fusedops.patterns.exported import Exported
+from fusedops.patterns.nodes import aten, calls, may_guard
 from fusedops.patterns.refusal import NoMatch, Refusal
 from fusedops.patterns.retrace import Retraced
-from fusedops.report import NearMiss, Report
+from fusedops.report import FAILURE, NearMiss, Report
 
 Pattern = Callable[[Edit, Node], None]
 
@@ -33,31 +41,55 @@ PATTERNS: dict[str, Mapping[Any, Pattern]] = {
 }
 
 
+# Once the families are fused, their ops take in more of their neighbours. A join changes no count, and one that does
+# not apply is no near miss. Each names the family that allows it.
+JOINS: list[tuple[str, tuple[Any, ...], Pattern]] = [
+    ("rotary", (ops._rotary,), head_norm.join_head_norm),
+    ("norm", (ops._norm, ops._add_norm), norm.narrow_result),
+    ("linear", (aten.linear,), plain_linear.join_siblings),
+    ("linear", (aten.linear,), plain_linear.take_few_rows),
+    ("linear", (ops._add_norm,), plain_linear.split_add_norm),
+    ("linear", (ops._norm,), plain_linear.join_input_norm),
+    ("rotary", (ops._rotary,), cache.join_cache_update),
+]
+
+
 class RewriteFailed(UserWarning):
     """A fault in the rewrite itself. The graph still compiles, unchanged."""
 
 
-def rewrite(module: GraphModule, families: Collection[str], keep: bool = True) -> Report:
+def rewrite(module: GraphModule, options: Options, keep: bool = True) -> Report:
     """Rewrites a graph of Dynamo's in place. It stays untouched if nothing is fused, or if `keep` is false."""
+    return rewrite_through(partial(Retraced, module), options, keep)
+
+
+def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Options, keep: bool = True) -> Report:
+    """The work is done on a copy in ATen, so that a failure leaves the original whole."""
     try:
-        retraced = Retraced(module)
-        report = _fuse(retraced.aten, families)
+        copy, report = make_copy(), Report()
+        for module in copy.modules:
+            report.add(_fuse(module, options))
     except Refusal as refusal:
         return Report(skipped=[NearMiss("graph", refusal.reason, refusal.advice)])
     except Exception as error:
         if type(error).__module__ == "torch._dynamo.exc":  # Dynamo steers itself with these
             raise
-        miss = NearMiss("graph", f"the rewrite failed with {error!r}", "please report this, with the model")
-        warnings.warn(f"fusedops: {miss}", RewriteFailed, stacklevel=2)
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        reason = f"{FAILURE} with {error!r} at {where.filename}:{where.lineno}"
+        advice = (
+            f"please report this message, with the model, its inputs' shapes and torch's version ({torch.__version__})"
+        )
+        miss = NearMiss("graph", reason, advice)
+        warnings.warn(f"fusedops: this graph compiles unchanged, because {miss}", RewriteFailed, stacklevel=2)
         return Report(skipped=[miss])
     if keep and any(report.fused.values()):
-        retraced.put_back()
+        copy.put_back()
     return report
 
 
-def _fuse(aten: GraphModule, families: Collection[str]) -> Report:
-    canonicalise(aten.graph)
-    editor, report = Editor(aten.graph), Report()
+def _fuse(module: GraphModule, options: Options) -> Report:
+    canonicalise(module.graph)
+    editor, report = Editor(module.graph), Report()
 
     def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
         anchor = match.output_node()
@@ -71,19 +103,33 @@ def _fuse(aten: GraphModule, families: Collection[str]) -> Report:
             pass
 
     for family, patterns in PATTERNS.items():
-        if family in families:
+        if family in options.families:
             matcher = PatternMatcherPass(f"fusedops_{family}")
             for anchor, pattern in patterns.items():
                 register = register_graph_pattern(CallFunctionVarArgs(anchor, users=MULTIPLE), pass_dict=matcher)
                 register(partial(attempt, family, pattern))
-            matcher.apply(aten)
+            matcher.apply(module)
+    for family, anchors, join in JOINS:
+        for node in list(module.graph.nodes) if family in options.families else ():
+            if calls(node, *anchors) and not node._erased:
+                with suppress(NoMatch, Refusal), Edit(editor) as edit:
+                    join(edit, node)
     return report
+
+
+def rewrite_exported(program: ExportedProgram, options: Options) -> Report:
+    token = may_guard.set(False)
+    try:
+        return rewrite_through(partial(Exported, program), options)
+    finally:
+        may_guard.reset(token)
 
 
 def _place(node: Node) -> tuple[str, str]:
     """The node's module path, and the innermost line of source outside torch's own layers."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    module = re.sub(r"\._modules\['([^']*)'\]", r".\1", paths[-1]).partition(".")[2] if paths else ""
+    module = re.sub(r"\._modules\['([^']*)'\]", r".\1", paths[-1]) if paths else ""
+    module = re.sub(r"^[LG]\[[^.]*\.?", "", module)  # Dynamo starts from the variable that held the model
     lines = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [f"{file}:{line}" for file, line in lines if "/torch/nn/" not in file]
     return module, own[-1] if own else ""

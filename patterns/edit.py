@@ -5,16 +5,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from fusedops import _native
 from fusedops.patterns.layout import axis_order, evaluate, follow_layout
-from fusedops.patterns.nodes import FLOATS, aten, calls, same_shape, size_nodes, value
+from fusedops.patterns.nodes import FLOATS, aten, calls, is_tensor, same_shape, size_nodes, value
 from fusedops.patterns.refusal import Refusal, require
-from fusedops.patterns.retrace import KEPT_META
-from fusedops.patterns.writes import Writes
+from fusedops.patterns.retrace import KEPT_META, MODES
+from fusedops.patterns.writes import Writes, is_pure
 
 
 class Editor:
@@ -23,6 +22,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.writes = Writes(graph)
+        self.writes.mark(graph)
         self.shared: dict[Any, Node] = {}
         self.sizes = size_nodes(graph)
 
@@ -43,16 +43,10 @@ def dying_with(results: Iterable[Node]) -> set[Node]:
     dying, pending = set(results), list(results)
     while pending:
         for node in pending.pop().all_input_nodes:
-            if node not in dying and _is_pure(node) and dying.issuperset(node.users):
+            if node not in dying and is_pure(node) and not calls(node, aten.sym_size) and dying.issuperset(node.users):
                 dying.add(node)
                 pending.append(node)
     return dying
-
-
-def _is_pure(node: Node) -> bool:
-    if isinstance(node.target, OpOverload):
-        return node.target.namespace in ("aten", "fusedops") and not node.is_impure() and not calls(node, aten.sym_size)
-    return node.target is operator.getitem
 
 
 class Edit:
@@ -77,14 +71,17 @@ class Edit:
     def start(self, last: Node) -> _native.Card | None:
         """New nodes go just before `last`, the final node of the match. Returns the card that it runs on."""
         self._last = last
-        return card_of(last)
+        return card_of(last if is_tensor(last) else last.all_input_nodes[0])
 
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         with self._editor.graph.inserting_before(self._last):
             node = self._editor.graph.call_function(target, args, kwargs)
         self._emitted.append(node)
         self._reads.update(node.all_input_nodes)
-        node.meta = {key: self._last.meta[key] for key in KEPT_META if key in self._last.meta}
+        node.meta = {key: self._last.meta[key] for key in (*KEPT_META, *MODES) if key in self._last.meta}
+        if getattr(target, "namespace", "") == "fusedops":
+            devices = {value(x).device for x in node.all_input_nodes if is_tensor(x)}
+            require(len(devices) == 1, "its operands are on two devices")
         node.meta["val"] = evaluate(target, args, kwargs)
         return node
 
@@ -129,21 +126,20 @@ class Edit:
         """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node."""
         dying = dying_with(results)
         if shared and not dying.issuperset(private):
-            raise shared
+            raise Refusal(shared.reason, shared.advice)
         if self._last.meta.get("grad_enabled"):
             require(all(node.meta.get("grad_enabled", True) for node in dying), "it crosses the end of a no_grad block")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
-        device = value(self._last).device
-        operands = (node.meta.get("val") for node in self._reads)
-        require(
-            all(x.device == device for x in operands if isinstance(x, torch.Tensor)), "its operands are on two devices"
-        )
 
         fitted = {old: self._fit(old, new) for old, new in results.items()}
         for old, new in fitted.items():
             old.replace_all_uses_with(new)
             self._editor.writes.hand_over(old, new)
-        for node in sorted(dying_with(results), reverse=True):
+        self.erase(results)
+
+    def erase(self, nodes: Iterable[Node]) -> None:
+        """With all that only they needed."""
+        for node in sorted(dying_with(nodes), reverse=True):
             node.graph.erase_node(node)
 
     def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
@@ -168,6 +164,9 @@ class Edit:
             for node, result in changed.items():
                 node.meta["val"] = result
             return new
+        return self.laid_out_like(old, new)
+
+    def laid_out_like(self, old: Node, new: Node) -> Node:
         order = axis_order(value(old))
         dense = self.emit(aten.contiguous.default, self.emit(aten.permute.default, new, order))
         return self.emit(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])

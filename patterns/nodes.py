@@ -1,7 +1,9 @@
 """Reading an ATen graph: arguments by name, constants, shapes, and seeing through casts."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 import torch
@@ -9,10 +11,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_float, statically_known_true
 
+from fusedops.patterns.refusal import require
+
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten)
 CASTS = (aten.to, aten._to_copy, aten.type_as)
+PERMUTATIONS = (aten.permute, aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T)
+
+# Dynamo checks a guard on every call. Nothing would check one that was added to an exported program.
+may_guard = ContextVar("may_guard", default=True)
 
 
 def value(node: Node) -> Tensor:
@@ -62,22 +70,39 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def results_of(node: Node) -> list[tuple[int, Node]]:
+    """Of an op with several results, the nodes that pick one out, each with its index."""
+    return [(user.args[1], user) for user in node.users]  # type: ignore[misc]
+
+
 def number(argument: object) -> float | None:
     """The value of a constant, however it is held. A float that Dynamo made dynamic is guarded on."""
-    if calls(argument, aten.full, aten.scalar_tensor) and value(argument).dim() == 0 and "written" not in argument.meta:
-        fill = number(argument.args[-1] if calls(argument, aten.full) else first(argument))
-        return None if fill is None else torch.tensor(fill, dtype=torch.float64).to(value(argument).dtype).item()
+    if is_tensor(argument):
+        exact = _scalar(argument) if value(argument).dim() == 0 and "written" not in argument.meta else None
+        return None if exact is None else torch.tensor(exact, dtype=torch.float64).to(value(argument).dtype).item()
     if isinstance(argument, Node):
         argument = argument.meta.get("val")
     if isinstance(argument, torch.SymFloat | torch.SymInt):
-        return guard_float(torch.sym_float(argument)) if argument.node.has_hint() else None
+        return guard_float(torch.sym_float(argument)) if argument.node.has_hint() and may_guard.get() else None
     return float(argument) if isinstance(argument, int | float) else None
+
+
+def _scalar(node: Node) -> float | None:
+    if calls(node, aten.full, aten.scalar_tensor, *CASTS):
+        return number(node.args[1] if calls(node, aten.full) else first(node))
+    if not calls(node, aten.sqrt, aten.mul) or (left := number(first(node))) is None:
+        return None
+    if calls(node, aten.sqrt):
+        return math.sqrt(left) if left >= 0 else None
+    return None if (right := number(node.args[1])) is None else left * right
 
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes are equal. Dynamic ones that are equal now are guarded to stay so."""
     equal = a == b
-    return statically_known_true(equal) or (isinstance(equal, torch.SymBool) and bool(equal.node.hint) and bool(equal))
+    if statically_known_true(equal):
+        return True
+    return isinstance(equal, torch.SymBool) and may_guard.get() and bool(equal.node.hint) and bool(equal)
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -150,4 +175,19 @@ def channel_range(argument: object) -> tuple[Node, range] | None:
 
 def number_of(size: Any) -> int:
     """A count of channels or heads. One that Dynamo made dynamic is guarded on."""
-    return int(size.meta["val"] if isinstance(size, Node) else size)
+    size = size.meta["val"] if isinstance(size, Node) else size
+    fixed = isinstance(size, int) or size.node.expr.is_number
+    require(fixed or (may_guard.get() and size.node.has_hint()), "its number of channels or heads is dynamic")
+    return int(size)
+
+
+def permutation(node: Node) -> list[int]:
+    """For one of PERMUTATIONS, the input's axis that each axis of the result comes from."""
+    order, named = list(range(value(node).dim())), arguments(node)
+    if calls(node, aten.permute):
+        return [order[axis] for axis in named["dims"]]
+    if calls(node, aten.t, aten.numpy_T) or not order:
+        return order[::-1]
+    a, b = (-2, -1) if calls(node, aten.mT) else list(named.values())[1:]
+    order[a], order[b] = order[b], order[a]
+    return order

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of, dying_with
+from fusedops.patterns.layout import evaluate
 from fusedops.patterns.nodes import (
     FLOATS,
     after_casts,
@@ -18,12 +19,14 @@ from fusedops.patterns.nodes import (
     before_widening,
     calls,
     first,
+    is_cast,
     is_channel_vector,
     is_last_axis,
     is_plain,
     is_tensor,
     number,
     operands,
+    results_of,
     same_shape,
     sole_user,
     value,
@@ -127,8 +130,9 @@ def _fuse(edit: Edit, norm: Norm) -> None:
         y, bias = _applied_vector(y, aten.add) or (y, None)
 
     edit.start(y)
+    weight, offset = _without_offset(weight)
     vectors = [edit.vector(vector and before_widening(vector)) for vector in (weight, bias)]
-    rest = (*vectors, norm.eps, norm.centered, value(y).dtype)
+    rest = (*vectors, norm.eps, norm.centered, value(y).dtype, offset)
     readers = x.users.keys() - dying_with([y])
     if not _is_residual_add(x) or any(reader < y for reader in readers):
         edit.replace({y: edit.emit(ops._norm.default, x, None, *rest)})
@@ -137,6 +141,37 @@ def _fuse(edit: Edit, norm: Norm) -> None:
     else:
         both = edit.emit(ops._add_norm.default, *x.args, *rest)
         edit.replace({y: edit.item(both, 0), x: edit.item(both, 1)})
+
+
+def is_plain_rms(fused: Node) -> bool:
+    """Whether a fused norm is of the kind that the rotary and linear kernels can take in."""
+    named = arguments(fused)
+    return named["weight"] is not None and named["bias"] is None and not named["centered"]
+
+
+def narrow_result(_edit: Edit, fused: Node) -> None:
+    """A norm whose readers all round it to one type, as linears do under autocast, gives that type at once."""
+    results = dict(results_of(fused)) if calls(fused, ops._add_norm) else {0: fused}
+    y = expect(results.get(0))
+    rounding = (
+        (is_cast(user) and sole_user(y) is user) or (calls(user, aten.linear) and first(user) is y) for user in y.users
+    )
+    expect(value(y).dtype == torch.float32 and all(rounding))
+    expect(not any("written" in node.meta for node in (y, *y.users)) and len(y.users) > 0)
+    [dtype, *others] = {value(user).dtype for user in y.users}
+    expect(not others and dtype != torch.float32)
+    fused.update_arg(6, dtype)
+    tensor = evaluate(aten.to.dtype, (y, dtype), {})
+    fused.meta["val"] = tensor if y is fused else (tensor, fused.meta["val"][1])
+    y.meta["val"] = tensor
+
+
+def _without_offset(weight: Node | None) -> tuple[Node | None, float]:
+    """A gain that is stored as its distance from a constant, and that constant."""
+    for stored, other in operands(weight and before_widening(weight), aten.add):
+        if is_tensor(stored) and value(stored).dtype in FLOATS and isinstance(other, int | float):
+            return stored, float(other)
+    return weight, 0.0
 
 
 def _is_residual_add(node: Node) -> bool:

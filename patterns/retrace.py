@@ -13,11 +13,13 @@ from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
 from torch.utils._pytree import tree_leaves
 
+from fusedops.patterns.fast_paths import SPELLED_OUT
 from fusedops.patterns.refusal import require
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
-KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+MODES = ("autocast", "grad_enabled")
 
 
 def _source(name: str) -> None:
@@ -46,7 +48,7 @@ class _Recorder(Interpreter):
             return n.meta.get("example_value")
 
         last = self.tracer.graph._root.prev
-        autocast = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         modes = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
         if isinstance(n.target, HigherOrderOperator):
             result = n.meta.get("example_value")
@@ -65,6 +67,9 @@ class _Recorder(Interpreter):
             last = last.next
             last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
         return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
     def _copy(self, node: Node) -> Node:
         def traced(argument: Node) -> Any:
@@ -97,6 +102,7 @@ class Retraced:
         with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
         self._spell_out_constants()
+        self.modules = [self.aten]
 
     def put_back(self) -> None:
         """Dynamo's own placeholders stay, since they carry which inputs are static for CUDA graphs."""
@@ -146,8 +152,12 @@ def _require_plain_inference(graph: Graph) -> None:
             "it needs a gradient, and our ops have no backward yet",
             "for inference, call the model under torch.no_grad() or torch.inference_mode()",
         )
-        plain = isinstance(tensor, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        require(plain and tensor.layout == torch.strided, "it uses a tensor subclass, a sparse layout or torch.func")
+        require_plain_tensor(tensor)
+
+
+def require_plain_tensor(tensor: Tensor) -> None:
+    plain = isinstance(tensor, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    require(plain and tensor.layout == torch.strided, "it uses a tensor subclass, a sparse layout or torch.func")
 
 
 @contextmanager

@@ -2,21 +2,40 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fusedops.patterns.edit import Edit
 from fusedops.patterns.masks import Visibility
-from fusedops.patterns.nodes import FLOATS, aten, calls, first, is_cast, is_plain, is_tensor, number, operands, value
+from fusedops.patterns.nodes import (
+    FLOATS,
+    PERMUTATIONS,
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_plain,
+    is_tensor,
+    number,
+    operands,
+    same_shape,
+    value,
+)
+from fusedops.patterns.products import PRODUCTS
 from fusedops.patterns.refusal import NoMatch, require
 
-PRODUCTS = (aten.matmul, aten.bmm)
 MAX_STEPS = 12
 # A fill from here down leaves a key no weight. An added one must also round any score away, or a row with every key
 # hidden would still follow its scores.
 LOW_FILL, LOW_ADDEND = -1e9, -1e30
+LEAST_LATE_SCALE = 0.01  # a fill that is scaled by no less still hides
+MOVES = (*RESHAPES, *PERMUTATIONS, aten.unsqueeze, aten.expand, aten.slice)
 
 
 @dataclass(frozen=True)
@@ -27,46 +46,104 @@ class Hiding:
     truth: bool
     fill: float
     addend: Node | None = None  # the additive mask that says the same, if the graph has one
+    kept: Node | None = None  # what that adds to the visible scores
 
 
 @dataclass
 class Scores:
+    edit: Edit
     scale: float | None = 1.0
     softcap: float = 0.0
-    biases: list[Node] = field(default_factory=list)
-    hidings: list[Hiding] = field(default_factory=list)
+    query_scalings: list[tuple[Any, Node]] = field(default_factory=list)  # ops with tensors that q can take instead
+    steps: list[Node | Hiding] = field(default_factory=list)  # a node is a bias
     empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
     visibility: Visibility = field(default_factory=Visibility)
 
-    def add(self, addend: Node, in_half: bool = False) -> None:
+    def add(self, addend: Any, in_half: bool = False) -> None:
         """An additive mask that only hides is read as the boolean mask that it was made from."""
+        if _is_zero(addend):
+            return
+        require(is_tensor(addend), "a constant is added to its scores")
         require(value(addend).dtype in FLOATS, f"its additive mask is {value(addend).dtype}")
-        choice = _choice(addend) if "written" not in addend.meta else None
-        if choice and _is_zero(choice[0]) and (choice[1].fill <= LOW_ADDEND or (in_half and _is_half_min(choice[1]))):
-            self.hidings.append(Hiding(choice[1].mask, choice[1].truth, choice[1].fill, addend))
+        kept, hiding = (_choice(addend) if "written" not in addend.meta else None) or (None, None)
+        if hiding and _is_moderate(kept) and (hiding.fill <= LOW_ADDEND or (in_half and _is_half_min(hiding))):
+            self.steps.append(replace(hiding, addend=addend, kept=None if _is_zero(kept) else kept))
         else:
-            self.biases.append(addend)
+            self.steps.append(addend)
 
-    def settle(self) -> None:
-        """Turns the hidings into `visibility`. A finite fill hides only by itself: beside another, it is a number."""
-        alone = len(self.hidings) == 1 and not self.biases and self.visibility == Visibility()
-        for hiding in self.hidings:
-            if hiding.fill == -math.inf or alone:
-                self.visibility.restrict(hiding.mask, hiding.truth)
-                self.empty_row = self.empty_row if hiding.fill == -math.inf else "mean"
+    def scale_steps(self, factor: float) -> None:
+        require(not self.steps or LEAST_LATE_SCALE <= factor <= 1, "its scores are scaled after a mask or a bias")
+
+        def scaled(node: Node | None) -> Any:
+            return node and self.edit.emit_once(aten.mul.Tensor, self._wide(node), factor)
+
+        self.steps = [
+            Hiding(step.mask, step.truth, step.fill * factor, scaled(step.addend), scaled(step.kept))
+            if isinstance(step, Hiding)
+            else scaled(step)
+            for step in self.steps
+        ]
+
+    def settle(self) -> list[Node]:
+        """Moves what it can into `visibility`, and returns the rest as biases.
+
+        A finite fill hides only by itself. Beside another mask, which may be as low, it is a number.
+        """
+        hidings = [step for step in self.steps if isinstance(step, Hiding)]
+        moderate = all(isinstance(step, Hiding) or _is_moderate(step) for step in self.steps)
+        alone = len(hidings) == 1 and moderate and self.visibility == Visibility()
+        biases: list[Node] = []
+        for index, step in enumerate(self.steps):
+            if not isinstance(step, Hiding):
+                biases.append(step)
+            elif alone or (step.fill == -math.inf and not any(map(_refills, self.steps[index:]))):
+                self.visibility.restrict(step.mask, step.truth)
+                self.empty_row = self.empty_row if step.fill == -math.inf else "mean"
+                biases += [step.kept] if step.kept else []
             else:
-                require(hiding.addend is not None, "it fills with a finite value beside another mask", "fill with -inf")
-                self.biases += [hiding.addend] if hiding.addend else []
-        require(len(self.biases) <= 2, "it adds more than two tensors to the scores")
+                biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
+        require(len(biases) <= 2, "it adds more than two tensors to the scores")
+        return biases
+
+    def _wide(self, node: Node) -> Node:
+        return node if value(node).dtype == torch.float32 else self.edit.emit_once(aten.to.dtype, node, torch.float32)
+
+    def _filled(self, biases: list[Node], hiding: Hiding) -> Node:
+        """The one bias that stands for these and the fill after them."""
+        require(hiding.fill <= LOW_ADDEND, "it fills with a finite value beside another mask", "fill with -inf")
+        total = self.edit.emit_once(aten.to.dtype, hiding.mask, torch.float32)
+        total = self.edit.emit_once(aten.zeros_like.default, total)
+        for bias in biases:
+            total = self.edit.emit_once(aten.add.Tensor, total, bias)
+        hidden = self.edit.emit_once(aten.logical_not.default, hiding.mask) if hiding.truth else hiding.mask
+        return self.edit.emit_once(aten.masked_fill.Scalar, total, hidden, hiding.fill)
+
+
+def _refills(step: Node | Hiding) -> bool:
+    return isinstance(step, Hiding) and step.addend is None and step.fill != -math.inf
 
 
 def _is_half_min(hiding: Hiding) -> bool:
     return hiding.fill == torch.finfo(torch.float16).min
 
 
+def _before_moves(argument: Any) -> Any:
+    while (calls(argument, *MOVES) or is_cast(argument)) and "written" not in argument.meta:
+        argument = first(argument)
+    return argument
+
+
 def _is_zero(argument: Any) -> bool:
-    zeros = calls(argument, aten.zeros, aten.new_zeros, aten.zeros_like) and "written" not in argument.meta
-    return zeros or number(argument) == 0
+    source = _before_moves(argument)
+    return (calls(source, aten.zeros, aten.new_zeros, aten.zeros_like) and "written" not in source.meta) or (
+        number(source) == 0
+    )
+
+
+def _is_moderate(argument: Any) -> bool:
+    """Zero, or looked up in an embedding table, whose entries are taken to lie far above any mask's fill."""
+    source = _before_moves(argument)
+    return _is_zero(source) or (calls(source, aten.embedding) and "written" not in source.meta)
 
 
 def _choice(node: Node) -> tuple[Any, Hiding] | None:
@@ -84,6 +161,11 @@ def _choice(node: Node) -> tuple[Any, Hiding] | None:
     return None
 
 
+def regroups(node: Node) -> bool:
+    """A reshape that leaves the queries and the keys alone, as between [batch, heads] and [batch * heads]."""
+    return calls(node, *RESHAPES) and same_shape(value(node).shape[-2:], value(first(node)).shape[-2:])
+
+
 def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     """The nodes from a matrix product to `node`, through the steps that scores take."""
     if calls(node, *PRODUCTS):
@@ -93,7 +175,7 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     sources: list[Any] = []
     if calls(node, aten.add, aten.mul):
         sources = [source for source, _ in operands(node, aten.add, aten.mul)]
-    elif is_cast(node) or calls(node, aten.tanh) or (calls(node, aten.div) and is_plain(node)):
+    elif is_cast(node) or regroups(node) or calls(node, aten.tanh) or (calls(node, aten.div) and is_plain(node)):
         sources = [first(node)]
     elif choice := _choice(node):
         sources = [choice[0]]
@@ -105,34 +187,48 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     raise NoMatch
 
 
-def read_steps(path: list[Node]) -> Scores:
-    """Folds the steps into `softcap * tanh(scale * product / softcap)`, then biases and masks."""
-    scores, factor, inside_tanh = Scores(), 1.0, None
+def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], Any]) -> Scores:
+    """Folds the steps into `softcap * tanh(scale * product / softcap)`, then biases and masks.
+
+    `regrouped` brings an operand of a step to the axes that the attention as a whole has.
+    """
+    scores, factor, inside_tanh = Scores(edit), 1.0, None
+    if calls(path[0], aten.baddbmm):
+        named = arguments(path[0])
+        factor, beta = number(named["alpha"]) or 0.0, number(named["beta"])
+        require(factor != 0 and beta in (0, 1), "its baddbmm scales the bias, or drops the product")
+        scores.add(regrouped(named["self"], path[0]) if beta else 0)
     for before, node in itertools.pairwise(path):
-        other = next((x for x in node.args[:2] if x is not before), None)
-        in_half, unmasked = value(node).dtype == torch.float16, not scores.biases and not scores.hidings
+        other: Any = next((x for x in node.args[:2] if x is not before), None)
+        in_half = value(node).dtype == torch.float16
+        grows = not regroups(node) and not same_shape(value(node).shape, value(before).shape)
+        require(not grows, "a mask or a bias is larger than its scores")
         if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
-            require(unmasked, "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf")
-        if calls(node, aten.mul, aten.div, aten.tanh):
-            require(unmasked, "its scores are scaled after a mask or a bias")
+            reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
+            require(not scores.steps, reason)
         if calls(node, aten.tanh):
+            require(not scores.steps, "its scores are capped after a mask or a bias")
             require(inside_tanh is None, "its scores pass through tanh twice")
             factor, inside_tanh = 1.0, factor
+        elif calls(node, aten.mul, aten.div) and (constant := number(other)):
+            constant = constant if calls(node, aten.mul) else 1 / constant
+            scores.scale_steps(constant)
+            factor *= constant
         elif calls(node, aten.mul, aten.div):
-            constant = number(other) or 0.0
-            require(constant != 0, "its scores are scaled by something other than a constant")
-            factor = factor * constant if calls(node, aten.mul) else factor / constant
+            # In fp16 the scaled q could overflow where the scaled scores do not.
+            by_query = is_tensor(other) and same_shape(value(other).shape[-1:] or [1], [1]) and not in_half
+            require(
+                by_query and not scores.steps and not inside_tanh,
+                "its scores are scaled by something other than a constant",
+            )
+            scores.query_scalings.append((node.target, regrouped(other, node)))
         elif calls(node, aten.add):
-            require(is_tensor(other), "a constant is added to its scores")
-            scores.add(other, in_half)  # type: ignore[arg-type]
+            scores.add(regrouped(other, node), in_half)
         elif choice := _choice(node):
             hiding = choice[1]
-            require(
-                hiding.fill <= LOW_FILL or (in_half and _is_half_min(hiding)),
-                f"its mask fills with {hiding.fill:g}",
-                "fill with -inf",
-            )
-            scores.hidings.append(hiding)
+            hides = hiding.fill <= LOW_FILL or (in_half and _is_half_min(hiding))
+            require(hides, f"its mask fills with {hiding.fill:g}", "fill with -inf")
+            scores.steps.append(replace(hiding, mask=regrouped(hiding.mask, node)))
     require(inside_tanh is None or factor > 0, "its softcap is negative")
     scores.scale, scores.softcap = (factor, 0.0) if inside_tanh is None else (inside_tanh * factor, factor)
     return scores

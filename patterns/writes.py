@@ -1,8 +1,10 @@
 """Which memory a graph changes in place, and when."""
 
+import operator
 from bisect import bisect
 from collections import defaultdict
 
+import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
@@ -28,6 +30,15 @@ def written_inputs(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(mutable) if isinstance(leaf, Node)]
 
 
+def is_pure(node: Node) -> bool:
+    """Whether the node does nothing but compute its result."""
+    if isinstance(node.target, OpOverload):
+        random = torch.Tag.nondeterministic_seeded in node.target.tags
+        drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False
+        return node.target.namespace in ("aten", "fusedops") and not drawn and not node.is_impure(impure_random=False)
+    return node.target is operator.getitem
+
+
 def possible_aliases(graph: Graph) -> list[set[StorageWeakRef]]:
     """A higher-order op may return views of its inputs, and its fake results would not show it."""
     opaque = (node for node in graph.nodes if isinstance(node.target, HigherOrderOperator))
@@ -35,8 +46,6 @@ def possible_aliases(graph: Graph) -> list[set[StorageWeakRef]]:
 
 
 class Writes:
-    """Also sets `meta["written"]` on each node whose result is changed after it is made."""
-
     def __init__(self, graph: Graph) -> None:
         self._writers: dict[StorageWeakRef, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -45,9 +54,13 @@ class Writes:
         groups = possible_aliases(graph)
         for group in groups + groups[::-1]:
             self._writers |= dict.fromkeys(group, sorted({node for each in group for node in self._writers[each]}))
+
+    def mark(self, graph: Graph) -> None:
+        """Sets `meta["written"]` on each node whose result is changed after it is made."""
+        output = graph.output_node()
         for node in graph.nodes:
             node.meta.pop("written", None)
-            if self.between(node, node, graph.output_node()):
+            if self.between(node, node, output):
                 node.meta["written"] = True
 
     def __bool__(self) -> bool:

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedops import patterns
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
@@ -21,6 +23,15 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The report of each graph that is compiled from now on, through any door."""
+    seen, rewrite = [], patterns.rewrite
+    monkeypatch.setattr(patterns, "rewrite", lambda *args, **kwargs: seen.append(rewrite(*args, **kwargs)) or seen[-1])
+    torch.compiler.reset()
+    return seen
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from examples import embed, varlen_encoder
+from examples import embed, enable, explain, export, pipelines, varlen_encoder
 from tests import reference
 from tests.accuracy import assert_accurate
 
@@ -32,3 +35,40 @@ def test_embed_ranks_the_right_answer_first(capsys):
     torch.compiler.reset()
     embed.main()
     assert "Fused kernels" in capsys.readouterr().out.splitlines()[1]
+
+
+@pytest.mark.hub
+def test_enable_fills_in_the_blank(capsys, reports):
+    enable.main()
+    assert capsys.readouterr().out == "capital\n" and [report.fused["attention"] for report in reports] == [6]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("example", "answer"),
+    [
+        (pipelines.classify, ["POSITIVE", "NEGATIVE"]),
+        (pipelines.retrieve, pipelines.ANSWERS[1]),
+        (pipelines.rerank, pipelines.ANSWERS[1]),
+    ],
+)
+def test_pipelines(example, answer, reports):
+    assert example() == answer and [report.fused["attention"] for report in reports] == [6]
+
+
+@pytest.mark.hub
+def test_an_exported_model_runs_in_a_new_process(tmp_path):
+    path = str(tmp_path / "model.pt2")
+    export.save(path)
+    printed = subprocess.run([sys.executable, export.__file__, "run", path], capture_output=True, text=True)
+    model = export.AutoModel.from_pretrained(export.NAME).to(export.DEVICE)
+    batch = export.tokenise(export.TEXTS)
+    embeddings = torch.nn.functional.normalize((model(**batch)[0] * batch["attention_mask"].unsqueeze(-1)).sum(1))
+    assert printed.stdout.split()[-3:] == [f"{score:.2f}" for score in embeddings @ embeddings[0]], printed.stderr
+
+
+@pytest.mark.hub
+def test_explain_says_what_to_change(capsys):
+    explain.main()
+    before, after = capsys.readouterr().out.split("\n\n")
+    assert "the attention weights are returned: drop output_attentions" in before and "attention      6" in after

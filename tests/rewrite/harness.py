@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fusedops import Report, patterns
+from fusedops.options import Options
 from fusedops.report import FAMILIES
 from tests.accuracy import assert_accurate, widen
 
@@ -17,7 +18,7 @@ class Rewritten:
         self.report, self.graphs = Report(), []
 
     def __call__(self, module, _inputs):
-        self.report.add(patterns.rewrite(module, FAMILIES))
+        self.report.add(patterns.rewrite(module, Options()))
         module.graph.lint()
         module.recompile()
         self.graphs.append(module.graph)
@@ -50,3 +51,16 @@ def check(function, *inputs, skipped=None, dynamic=False, **counts):
 def wide(x):
     """`x.float()`, which leaves the fp64 reference in fp64."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def launches(function, *args, **kwargs):
+    """The result, and how often each family's ops really ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = function(*args, **kwargs)
+    names = [event.name for event in profile.events() if event.name.startswith("fusedops::")]
+    return result, {family: sum(name.endswith(family) for name in names) for family in FAMILIES}
+
+
+def assert_all_ran(ran, counts):
+    """Joined q, k and v projections are linear ops too."""
+    assert ran | {"linear": 0} == counts | {"linear": 0} and ran["linear"] >= counts["linear"], ran

@@ -5,23 +5,55 @@ import copy
 import torch
 import transformers as hf
 
+from sweep.trial import tensors_in
 from tests.accuracy import assert_accurate
 
 LAYERS = 2
-SIZES = {"hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "vocab_size": 100}
-CONFIGS = {
-    "bert": lambda: hf.BertConfig(intermediate_size=128, **SIZES),
-    "gpt2": lambda: hf.GPT2Config(bos_token_id=0, eos_token_id=0, **SIZES),
-    "llama": lambda: hf.LlamaConfig(intermediate_size=128, num_key_value_heads=2, **SIZES),
+TOKENS = {"vocab_size": 100, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+SIZES = {"hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4} | TOKENS
+WIDE = SIZES | {"intermediate_size": 128}
+GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 16}
+WHISPER_SIDE = {"layers": LAYERS, "attention_heads": 4, "ffn_dim": 128}
+
+# Each family's settings, its attentions, norms, rotaries and activations a layer, and its norms outside the layers.
+FAMILIES = {
+    "bert": (WIDE, (1, 2, 0, 1), 1),
+    "roberta": (WIDE, (1, 2, 0, 1), 1),
+    "xlm-roberta": (WIDE, (1, 2, 0, 1), 1),
+    "distilbert": (SIZES | {"hidden_dim": 128}, (1, 2, 0, 1), 1),
+    "mpnet": (WIDE, (1, 2, 0, 1), 1),
+    "modernbert": (WIDE | {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2}, (1, 2, 1, 1), 1),
+    "vit": (WIDE | {"image_size": 48, "patch_size": 8}, (1, 2, 0, 1), 1),
+    "gpt2": (SIZES, (1, 2, 0, 1), 1),
+    "llama": (GROUPED, (1, 2, 1, 1), 1),
+    "qwen3": (GROUPED, (1, 4, 1, 1), 1),
+    "mistral": (GROUPED | {"sliding_window": 12}, (1, 2, 1, 1), 1),
+    "gemma2": (GROUPED | {"sliding_window": 12, "attn_logit_softcapping": 2.0}, (1, 4, 1, 1), 1),
+    "phi3": (GROUPED | {"partial_rotary_factor": 0.5}, (1, 2, 1, 1), 1),
+    "gpt_neox": (WIDE, (1, 2, 1, 1), 1),
+    "gptj": (SIZES | {"rotary_dim": 8}, (1, 1, 1, 1), 1),
+    "t5": ({"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": LAYERS, "num_heads": 4} | TOKENS, (3, 5, 0, 2), 2),
+    "whisper": (
+        {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIDE.items()}
+        | {"d_model": 64, "num_mel_bins": 16, "max_source_positions": 20, "decoder_start_token_id": 0}
+        | TOKENS,
+        (3, 5, 0, 2),
+        2,
+    ),
 }
+COMMON = ["bert", "gpt2", "llama"]
+EAGER_ONLY = ["mpnet", "gptj"]
+CACHING = ["gpt2", "llama", "qwen3", "mistral", "gemma2", "phi3", "gpt_neox", "gptj", "t5", "whisper"]
 
 
 def counts(name, layers=LAYERS):
-    return {"attention": layers, "norm": 2 * layers + 1, "rotary": layers * (name == "llama"), "linear": layers}
+    _, (attention, norm, rotary, linear), outer_norms = FAMILIES[name]
+    a_layer = {"attention": attention, "norm": norm, "rotary": rotary, "linear": linear}
+    return {family: count * layers + outer_norms * (family == "norm") for family, count in a_layer.items()}
 
 
 def build(name, device, dtype=torch.float32, auto=hf.AutoModel, **options):
-    model = auto.from_config(CONFIGS[name](), **options).eval()
+    model = auto.from_config(hf.AutoConfig.for_model(name, **FAMILIES[name][0]), **options).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes
             parameter.normal_(std=0.5 if parameter.dim() == 1 else 0.12)
@@ -31,19 +63,30 @@ def build(name, device, dtype=torch.float32, auto=hf.AutoModel, **options):
 def batch(device, rows=4, length=37, padded=True):
     mask = torch.ones(rows, length, dtype=torch.long)
     if padded:
-        mask[0, length // 2 :] = mask[1, : length // 3] = mask[2:, 1::5] = 0
-    return {"input_ids": torch.randint(100, (rows, length), device=device), "attention_mask": mask.to(device)}
+        mask[0, length // 2 :] = mask[1:2, : length // 3] = mask[2:, 1::5] = 0
+    ids = torch.randint(3, 100, (rows, length), device=device)
+    return {"input_ids": ids, "attention_mask": mask.to(device)}
+
+
+def inputs_for(model, **sizes):
+    """`batch`, or whatever else the model reads."""
+    text = batch(model.device, **sizes)
+    shapes = {"pixel_values": (4, 3, 48, 48), "input_features": (4, 16, 40)}
+    name = model.main_input_name
+    inputs = {name: torch.randn(shapes[name]).to(model.device, model.dtype)} if name in shapes else text
+    return inputs | ({"decoder_input_ids": text["input_ids"][:, :9]} if model.config.is_encoder_decoder else {})
 
 
 def assert_matches_eager(actual, model, inputs, peer=None):
     """Every position is compared, padding too, and the K/V cache if there is one. `peer` sets the allowed error."""
 
     def tensors(output):
-        cache = getattr(output, "past_key_values", None)
-        return [output[0], *(x for layer in cache.layers for x in (layer.keys, layer.values))] if cache else [output[0]]
+        return [x for x in tensors_in(output) if x.is_floating_point()]
 
+    twin = exact_twin(model)
+    wide = {name: x.to(twin.dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
     with torch.autocast(model.device.type, enabled=False):
-        exact = exact_twin(model)(**inputs)
+        exact = twin(**wide)
     assert_accurate(tensors(actual), tensors((model if peer is None else peer)(**inputs)), tensors(exact))
 
 

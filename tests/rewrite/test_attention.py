@@ -3,7 +3,8 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.functional import dropout
+from torch import einsum
+from torch.nn.functional import dropout, embedding
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from tests.rewrite.harness import check, wide
@@ -30,6 +31,10 @@ def attend(scores, v):
     return dropout(torch.softmax(wide(scores), -1).to(v.dtype), 0.1, training=False) @ v
 
 
+def flat(x):
+    return x.flatten(0, 1)
+
+
 def repeat(x):
     batch, heads, *rest = x[:, :4].shape
     return x[:, :4, None].expand(batch, heads, 4, *rest).reshape(batch, heads * 4, *rest)
@@ -52,6 +57,21 @@ SPELLINGS = {
     "two biases": lambda q, k, v, m: attend(v[0] + (q @ k.mT * 0.2 + k[:, :1, :1]), v),
     "-inf fill gives NaN rows": lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(~m, -math.inf), v),
     "-inf added gives NaN rows": lambda q, k, v, m: attend(q @ k.mT * 0.2 + additive(m, q, -math.inf) + v[0], v),
+    "two axes": lambda q, k, v, m: attend((q[0, 0] @ k[0, 0].T / 4).masked_fill(m[0, 0], -math.inf), v[0, 0]),
+    "einsum": lambda q, k, v, m: einsum("bhij,bhjd->bhid", (einsum("bhid,bhjd->bhij", q, k) / 4).softmax(-1), v),
+    "einsum, tokens first": lambda q, k, v, m: einsum(
+        "bkhd,bhqk->bqhd", v, (einsum("bkhd, bqhd -> bhqk", k, q * 0.2) + v[0]).softmax(-1)
+    ),
+    "einsum with dots": lambda q, k, v, m: attend(einsum("...id,...jd->...ij", q, k) * 0.2, v),
+    "einsum, one K and V": lambda q, k, v, m: einsum(
+        "bhij,bjd->bhid", (einsum("bhid,bjd->bhij", q, k[0]) / 4).softmax(-1), v[0]
+    ),
+    "baddbmm": lambda q, k, v, m: attend(torch.baddbmm(v[1], q[0], k[0].mT, alpha=0.2), v[0]),
+    "baddbmm that drops its bias": lambda q, k, v, m: attend(v[1].baddbmm(q[0], k[0].mT, beta=0, alpha=0.2), v[0]),
+    "heads in the batch": lambda q, k, v, m: attend(
+        (torch.baddbmm(flat(v), flat(q), flat(k).mT, alpha=0.2).view(q.shape) + k[:, :1]).flatten(0, 1), flat(v)
+    ),
+    "scaled after a bias": lambda q, k, v, m: attend((q @ k.mT + v) * 0.2, v),
     "bmm": lambda q, k, v, m: torch.bmm((torch.bmm(q[0], k[0].mT) * 0.2 + v[1]).softmax(2), v[0]),
 }
 
@@ -71,11 +91,19 @@ def test_spellings(inputs, device, dtype, name):
         lambda q, k, v, m: attend(q @ k.mT * 0.2 + (1 - m.to(q.dtype)) * LOWEST, v),
         lambda q, k, v, m: attend(q @ k.mT * 0.2 + additive(m, q, LOWEST) + v[0], v),
         lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(m == 0, -1e9), v),
+        lambda q, k, v, m: attend((q @ k.mT + additive(m, q, LOWEST)) / 4, v),
+        lambda q, k, v, m: attend((q @ k.mT * 0.2 + v[0]).masked_fill(~m, LOWEST), v),
+        lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(m.mT, -math.inf).masked_fill(~m, LOWEST), v),
+        lambda q, k, v, m: sdpa(q, k, v, torch.where(m, embedding(m[0].long(), v[0, 0])[..., 0], LOWEST)),
         lambda q, k, v, m: attend(torch.where(m, q @ repeat(k).mT * 0.2, LOWEST), repeat(v)),
     ],
 )
 def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
     check(function, *inputs, attention=1)
+
+
+def test_a_learned_scale_for_each_head_goes_to_q(inputs):
+    check(lambda q, k, v, m: attend(q @ k.mT * v[0, :, :1, :1] / v.std(), v), *inputs, attention=1)
 
 
 @pytest.mark.parametrize("device", ["cpu"])
@@ -187,7 +215,11 @@ def v_changed_on_the_way(q, k, v, m):
         ("drop output_attentions", lambda q, k, v, m: (p := (q @ k.mT).softmax(-1), p @ v)),
         ("read elsewhere", lambda q, k, v, m: (s := q @ k.mT, attend(s, v))),
         ("other than a constant", lambda q, k, v, m: attend(q @ k.mT * v, v)),
-        ("scaled after a mask", lambda q, k, v, m: attend((q @ k.mT + v) * 0.5, v)),
+        ("scaled after a mask", lambda q, k, v, m: attend((q @ k.mT + v) * 2, v)),
+        ("capped after a mask", lambda q, k, v, m: attend((q @ k.mT + v).tanh(), v)),
+        ("constant is added", lambda q, k, v, m: attend(q @ k.mT + 3, v)),
+        ("scales the bias", lambda q, k, v, m: attend(torch.baddbmm(v[0], q[0], k[0].mT, beta=2), v[0])),
+        ("regrouped", lambda q, k, v, m: attend((q @ k.mT).view(4, 64, SIZE, SIZE), v.view(4, 64, SIZE, SIZE))),
         ("fills with -5", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -5.0), v)),
         ("beside another mask", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -1e9) + v, v)),
         ("fills with -65504", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -65504.0), v)),

@@ -218,7 +218,7 @@ def test_explain_places_each_near_miss():
         "norm           5        0",
         "rotary         0        0",
         "linear         0        0",
-        "skipped 2 attention: the attention weights or scores are read elsewhere too: drop output_attentions",
+        "skipped 2 attention: the attention weights are returned: drop output_attentions, or pass need_weights=False",
     ]
 
 

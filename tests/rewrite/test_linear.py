@@ -27,6 +27,7 @@ ACTIVATIONS = [
     ("gelu_tanh", partial(F.gelu, approximate="tanh")),
     ("gelu_tanh", tanh_gelu),
     ("gelu_tanh", lambda x: (torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x)) + 1) * x / 2),
+    ("gelu_sigmoid", lambda x: x * torch.sigmoid(1.702 * x)),
     ("silu", F.silu),
     ("silu", lambda x: torch.sigmoid(x) * x),
 ]
@@ -90,7 +91,7 @@ def input_changed_on_the_way(x, w, b, u):
         ("read elsewhere", lambda x, w, b, u: (h := F.linear(x, w, b), F.gelu(h))),
         ("read elsewhere", lambda x, w, b, u: F.gelu(h := F.linear(x, w, b)) + h),
         ("none of", lambda x, w, b, u: tanh_gelu(F.linear(x, w, b), cubic=0.0447)),
-        ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * torch.sigmoid(1.702 * h)),
+        ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * torch.sigmoid(1.7 * h)),
         ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * 0.5 * (1 + torch.erf(h / 1.41421))),
         ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, alpha=2))),
         ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, beta=0.5))),

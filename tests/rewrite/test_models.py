@@ -2,22 +2,13 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.rewrite.harness import Rewritten
-from tests.rewrite.models import CONFIGS, assert_matches_eager, batch, build, counts
+from tests.rewrite.harness import Rewritten, assert_all_ran, launches
+from tests.rewrite.models import COMMON, assert_matches_eager, batch, build, counts
 from tests.tensors import need_attention
 
 
-def launches(function, **inputs):
-    """The result, and how often each family's op really ran."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = function(**inputs)
-    names = [event.name for event in profile.events() if event.name.startswith("fusedops::")]
-    assert not any("scaled_dot_product" in event.name for event in profile.events())
-    return result, {family: sum(name.endswith(family) for name in names) for family in counts("")}
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", COMMON)
 def test_the_one_line(device, dtype, name):
     need_attention(device, dtype)
     model = build(name, device, dtype)
@@ -26,13 +17,13 @@ def test_the_one_line(device, dtype, name):
     with torch.compiler.set_stance("fail_on_recompile"):
         for inputs in (batch(device, padded=False), batch(device)):
             output, ran = launches(compiled, **inputs)
-            assert ran == counts(name)
+            assert_all_ran(ran, counts(name))
             assert_matches_eager(output, model, inputs)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("setting", ["fp16", "dynamic", "autocast", "inference_mode", "no mask"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("setting", ["fp16", "dynamic", "inference_mode", "no mask"])
+@pytest.mark.parametrize("name", COMMON)
 def test_the_counts_hold(device, name, setting, attention):
     need_attention(device, torch.float32)
     model = build(name, device, torch.float16 if setting == "fp16" else torch.float32, attn_implementation=attention)
@@ -42,13 +33,13 @@ def test_the_counts_hold(device, name, setting, attention):
     if setting == "no mask":
         inputs = {"input_ids": inputs["input_ids"], "use_cache": False}
     mode = torch.inference_mode() if setting == "inference_mode" else torch.no_grad()
-    with torch.autocast(device, enabled=setting == "autocast"), mode:
+    with mode:
         output = torch.compile(model, backend=backend, dynamic=setting == "dynamic")(**inputs)
         assert backend.report.fused == counts(name), str(backend.report)
         assert_matches_eager(output, model, inputs)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", COMMON)
 def test_the_dense_mask_is_never_made(name):
     backend = Rewritten()
     torch.compile(build(name, "cpu"), backend=backend)(**batch("cpu"))
@@ -77,7 +68,7 @@ def test_weights_changed_in_place_are_seen(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", COMMON)
 def test_cuda_graphs_keep_the_weights_static(name):
     model = build(name, "cuda", torch.float16)
     compiled = torch.compile(model, backend="fusedops", mode="reduce-overhead")

@@ -1,0 +1,68 @@
+"""Rewrites a tiny random model of each architecture. The exit status is 1 if any is wrong or fails."""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import os
+import resource
+import signal
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import transformers as hf
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from sweep import page, trial
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+SECONDS, MEMORY_BYTES = 120, 10 << 30  # for each architecture
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that nothing on the way catches it."""
+
+
+def _limited(architecture: str) -> trial.Outcome:
+    def stop(*_: object) -> None:
+        raise OutOfTime
+
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(SECONDS)
+    try:
+        return trial.run(architecture)
+    except OutOfTime:
+        return trial.Outcome(architecture, "not built", f"it took over {SECONDS} s")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m sweep", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="ARCHITECTURE", help=f"default: all, and then write {PAGE.name}")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write each outcome to this file, one a line")
+    arguments = parser.parse_args()
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    hf.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    trial.run("bert")  # each worker is forked from here, with the slow imports done
+
+    outcomes = []
+    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
+        for outcome in pool.imap_unordered(_limited, arguments.names or MODEL_MAPPING_NAMES):
+            outcomes.append(outcome)
+            print(f"{outcome.architecture}: {outcome.status}", page.summary(outcome), flush=True)
+            if arguments.json:
+                with arguments.json.open("a") as file:
+                    print(json.dumps(asdict(outcome)), file=file)
+    if not arguments.names:
+        PAGE.write_text(page.write(outcomes), encoding="utf-8")
+    return any(outcome.status in ("wrong", "failed") for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

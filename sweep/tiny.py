@@ -1,0 +1,116 @@
+"""A tiny random model of any architecture, and inputs for it. The rules go by the names of settings and arguments."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+BATCH, LENGTH = 2, 24
+MAX_PARAMETERS = 120e6
+
+DEPTHS = {r"(num_|n_)?(hidden_|encoder_|decoder_|text_|vision_)?layers?|depth": 2}
+WIDTHS = {
+    r"(encoder_|decoder_)?hidden_(size|dim)|d_model|n_embd|dim|emb_dim|embed_dim|embedding_(size|dim)": 64,
+    r"word_embed_proj_dim|d_embed|hidden_size_global|output_hidden_size|out_hidden_size": 64,
+    r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)\w*|d_ff|n_inner|d_inner|dff": 128,
+    r"(num_|n_)?(encoder_|decoder_)?(attention_)?heads?": 4,
+    r"num_(key_value|kv)_heads": 2,
+    r"head_dim|d_kv|d_head|attention_head_dim|kv_channels|global_head_dim|query_pre_attn_scalar": 16,
+    r"rotary_dim|qk_rope_head_dim|qk_nope_head_dim": 8,
+    r"v_head_dim|qk_head_dim|kv_lora_rank|q_lora_rank": 16,
+    r"num_(local_)?experts|n_routed_experts|moe_num_experts": 4,
+    r"num_experts_per_tok|moe_k|moe_topk": 2,
+    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"sliding_window|local_attention": 8,
+    r"max_source_positions": 32,
+    r"mamba_(n|num)_heads": 8,
+    r"mamba_(d_head|head_dim|d_state)|state_size|chunk_size|mamba_chunk_size": 16,
+}
+OFTEN_UNSET = "num_key_value_heads|head_dim|moe_num_experts|n_routed_experts|num_experts_per_tok"
+
+
+def _shrunk(config: Any, rules: dict[str, int]) -> Any:
+    """Only what changes is passed, so that the class works out again what follows from it."""
+    defaults, settings = config.to_dict(), {}
+    depth = defaults.get("num_hidden_layers")
+    for name, value in defaults.items():
+        size = next((size for rule, size in rules.items() if re.fullmatch(rule, name)), None)
+        if isinstance(vars(config).get(name), hf.PreTrainedConfig):
+            settings[name] = _shrunk(getattr(config, name), rules)
+        elif size and (type(value) is int or (value is None and re.fullmatch(OFTEN_UNSET, name))):
+            settings[name] = min(size, value or size)
+        elif name == "depths" and isinstance(value, list):
+            settings[name] = [min(each, 2) for each in value]
+        elif isinstance(value, list) and len(value) == depth and len(value) > 4:  # an entry a layer: keep each kind
+            settings[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+    if "num_key_value_heads" in settings and defaults["num_key_value_heads"] == defaults.get("num_attention_heads"):
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if rules is not DEPTHS:
+        _fit_rotary_sections(defaults, settings)
+    return type(config)(**settings)
+
+
+def _fit_rotary_sections(defaults: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Models with several kinds of position split a head's pairs among them."""
+    rotary = defaults.get("rope_parameters") or {}
+    if "rope_theta" in rotary and re.search("vl|glm4v|glm_|omni|ocr|cosmos", defaults["model_type"]):
+        pairs = int(8 * rotary.get("partial_rotary_factor", 1))
+        settings["rope_parameters"] = rotary | {"mrope_section": [pairs // 4, pairs // 4, pairs // 2]}
+
+
+def configs(architecture: str) -> Iterator[Callable[[], Any]]:
+    """Smallest first. Widths hang together in more ways than the rules know, so the second keeps them."""
+    for rules in (DEPTHS | WIDTHS, DEPTHS):
+        yield partial(_shrunk, hf.AutoConfig.for_model(architecture), rules)
+
+
+def build(config: Any, auto: Any = hf.AutoModel, **options: Any) -> Any:
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in auto.from_config(config).parameters())
+    if count > MAX_PARAMETERS:
+        raise ValueError(f"it still has {count:,} parameters")
+    model = auto.from_config(config, dtype=torch.float32, **options).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes
+            if parameter.dim() == 1 and parameter.is_floating_point():
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+            elif parameter.dim() == 2 and parameter.is_floating_point():
+                parameter.normal_(std=max(parameter.shape[1], 64) ** -0.5)
+    return model
+
+
+def _setting(config: Any, names: str, default: Any) -> Any:
+    parts = [getattr(config, part, None) for part in ("vision_config", "audio_config", "encoder_config")]
+    return next((x for part in (*parts, config) for name in names.split() if (x := getattr(part, name, None))), default)
+
+
+def input_sets(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Guesses, fullest first. Text is padded on the right in one sample, and on the left in the other."""
+    config, wanted = model.config, inspect.signature(model.forward).parameters
+    mask = torch.ones(BATCH, LENGTH, dtype=torch.long)
+    mask[0, -7:] = mask[1, :5] = 0
+    text = {"input_ids": torch.randint(3, 20, (BATCH, LENGTH)), "attention_mask": mask}
+    side = _setting(config, "image_size", 64)
+    picture = _setting(config, "num_channels", 3), *([side, side] if isinstance(side, int) else side)
+    bins = _setting(config, "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size", 80)
+    frames = 2 * _setting(config, "max_source_positions", 32)
+    signals = [
+        {"pixel_values": torch.randn(BATCH, *picture)},
+        {"pixel_values": torch.randn(1, _setting(config, "num_frames", 2), *picture)},
+        {"input_values": torch.randn(BATCH, 4000)},
+        {"input_values": torch.randn(BATCH, 1, 4000)},
+        {"input_values": torch.randn(BATCH, _setting(config, "max_length", frames), bins)},
+        {"input_features": torch.randn(BATCH, bins, frames)},
+        {"input_features": torch.randn(BATCH, frames, bins)},
+    ]
+    signals = [signal for signal in signals if signal.keys() <= wanted.keys()]
+    decoder = {"decoder_input_ids": torch.randint(3, 20, (BATCH, 9))}
+    for guess in [*(text | signal for signal in signals if "input_ids" in wanted), text, *signals]:
+        inputs = {name: x for name, x in (guess | decoder).items() if name in wanted}
+        if inputs.keys() - {"attention_mask", *decoder}:
+            yield inputs
