@@ -8,19 +8,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contender, kernels, models, workloads
+from benchmarks import contender, kernels, models, rewrite, text, workloads
 from benchmarks.result import Result, describe
 from fusedops.cli.inputs import choose_device
+from fusedops.cli.main import DEFAULT_MODEL
 from fusedops.cli.measure import device_name
 
 
 def main() -> int:
-    suites = [*kernels.SUITES, "models"]
+    suites = [*kernels.SUITES, "models", "text", "rewrite"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, metavar="NAME", help=", ".join(workloads.ALL))
     parser.add_argument("--settings", nargs="+", choices=contender.SETTINGS, default=["inductor", "fusedops"])
     parser.add_argument("--at-once", type=int, default=1, help="how many workloads to compile together")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="for the text suite: a hub name or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     arguments = parser.parse_args()
@@ -32,12 +34,13 @@ def main() -> int:
 
     results: list[Result] = []
     for suite in arguments.suites:
-        is_models = suite == "models"
-        new = list(
-            models.run(names, arguments.settings, device, arguments.at_once)
-            if is_models
-            else kernels.run(suite, device)
-        )
+        if suite == "rewrite":
+            print(f"\n{rewrite.describe()}", flush=True)
+            continue
+        if suite == "models":
+            new = list(models.run(names, arguments.settings, device, arguments.at_once))
+        else:
+            new = list(text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device))
         if new:
             print(f"\n{describe(new)}", flush=True)
         results += new

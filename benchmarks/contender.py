@@ -1,16 +1,20 @@
 """One workload under one setting, in a process of its own: settings compile side by side and share no state."""
 
 import copy
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers as hf
 
+from benchmarks import runtimes
+from benchmarks.timing import gpu_milliseconds_a_token
 from benchmarks.workloads import ALL, NEW_TOKENS, Workload
-from fusedops.cli.measure import relative_error, round_milliseconds
+from fusedops.cli.measure import relative_error, round_milliseconds, token_milliseconds
 
 CHECKED_SAMPLES = 2
 
@@ -20,6 +24,8 @@ class Setting:
     backend: str | None = "inductor"
     mode: str = "default"
     attention: str | None = None
+    skip_padding: bool = False
+    runtime: Callable[..., Callable[[], Any]] | None = None  # another library's, instead of torch
 
 
 SETTINGS = {
@@ -30,45 +36,62 @@ SETTINGS = {
     "flex": Setting(attention="flex_attention"),
     "fusedops": Setting("fusedops"),
     "fusedops-reduce-overhead": Setting("fusedops", "reduce-overhead"),
+    "fusedops-skip-padding": Setting("fusedops", skip_padding=True),
+    "onnxruntime": Setting(runtime=runtimes.onnxruntime_step),
+    "openvino": Setting(runtime=runtimes.openvino_step),
 }
 
-_step: Callable[[], Any]
-_device: torch.device
-_steps_a_call: int
+_timer: Callable[[], float]
+_gpu_timer: Callable[[], float] | None = None
 
 
-def prepare(name: str, setting: str, device: torch.device, threads: int) -> dict[str, float]:
-    """Compiles and warms up. Returns the first call's seconds, and the error against eager in fp32."""
-    global _step, _device, _steps_a_call
+def prepare(name: str, setting: str, device: torch.device, threads: int, cache: str) -> dict[str, float]:
+    """Compiles with empty caches. Returns the first call's seconds, and the error against eager in fp32."""
+    global _timer, _gpu_timer
+    os.environ |= {f"{kind}_CACHE_DIR": f"{cache}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")}
     torch.set_num_threads(threads)
     hf.logging.set_verbosity_error()
     workload = ALL[name]
     model, inputs = workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
-    _step, _device = _make_step(workload, SETTINGS[setting], model, inputs), device
-    _steps_a_call = NEW_TOKENS if workload.job == "decode" else 1
+    step = _make_step(workload, SETTINGS[setting], model, inputs)
+    if workload.job == "decode":
+        _timer, _gpu_timer = partial(token_milliseconds, step), partial(gpu_milliseconds_a_token, step)
+    else:
+        _timer = partial(round_milliseconds, step, device)
 
     start = time.perf_counter()
-    _step()
+    step()
     first_call = time.perf_counter() - start
-    _step()
-    error = _error(workload, model, inputs, _step())
+    step()
+    error = _error(workload, model, inputs, step())
     torch.cuda.empty_cache()
     return {"first_call_seconds": first_call, "error": error}
 
 
 def time_round() -> float:
-    return round_milliseconds(_step, _device) / _steps_a_call
+    return _timer()
 
 
-def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
+def time_on_the_gpu() -> float | None:
+    return _gpu_timer() if _gpu_timer else None
+
+
+def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[..., Any]:
+    if setting.runtime:
+        return setting.runtime(model, inputs)
     if workload.job == "decode":
-        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
         if setting.backend:
             config = hf.CompileConfig(backend=setting.backend, mode=setting.mode)
-            options |= {"cache_implementation": "static", "compile_config": config}
-        return lambda: model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
+            options |= {
+                "cache_implementation": "static",
+                "max_cache_len": workload.cache_length,
+                "compile_config": config,
+            }
+        return partial(model.generate, **inputs, **options, return_dict_in_generate=True, output_logits=True)
 
-    run = torch.compile(model, backend=setting.backend, mode=setting.mode) if setting.backend else model
+    how: dict[str, Any] = {"options": {"skip_padding": True}} if setting.skip_padding else {"mode": setting.mode}
+    run = torch.compile(model, backend=setting.backend, **how) if setting.backend else model
     if workload.job == "encode":
         return torch.no_grad()(lambda: run(**inputs)[0])
 
@@ -86,7 +109,7 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
 def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
     """Of the loss; of the last token's logits, for the same prefix; or of the first samples' real tokens."""
     exact = copy.deepcopy(model).float()
-    exact.set_attn_implementation("sdpa")
+    exact.set_attn_implementation("sdpa" if exact._supports_sdpa else "eager")
     if workload.job == "train":
         return relative_error(result, exact(**inputs).loss)
     if workload.job == "decode":
@@ -96,5 +119,5 @@ def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) 
         name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES]
         for name, x in inputs.items()
     }
-    real = few["attention_mask"].bool() if "attention_mask" in few else ...
+    real = few["attention_mask"].bool() if "attention_mask" in few and not model.config.is_encoder_decoder else ...
     return relative_error(result[:CHECKED_SAMPLES][real], exact(**few)[0][real])

@@ -116,6 +116,22 @@ def linear(gpu: bool) -> Iterator[Case]:
         yield Case(f"SwiGLU {m} x {k} x {n}", shapes, fusedops.gated_linear, gated, peers, both, 4 * m * k * n, scales)
 
 
+def siblings(gpu: bool) -> Iterator[Case]:
+    def apart(x: Tensor, *weights: Tensor) -> list[Tensor]:
+        return [F.linear(x, weight) for weight in weights]
+
+    def together(x: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return torch.ops.fusedops._sibling_linear(x, q, None, k, None, v, None)
+
+    widths = [(768, 768), (2048, 512), (4096, 1024)] if gpu else []
+    for (width, kv_width), rows in itertools.product(widths, (1, 16, 128, 1024, 8192)):
+        shapes = [(rows, width), (width, width), (kv_width, width), (kv_width, width)]
+        name, scales = f"{rows} x {width} x ({width} + 2 x {kv_width})", dict.fromkeys((1, 2, 3), width**-0.5)
+        yield Case(
+            name, shapes, together, apart, {"cuBLAS": apart}, {}, 2 * rows * width * (width + 2 * kv_width), scales
+        )
+
+
 def norm(gpu: bool) -> Iterator[Case]:
     def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias)
@@ -152,7 +168,8 @@ def rotary(gpu: bool) -> Iterator[Case]:
 
 
 SUITES = {
-    suite.__name__.replace("_", "-"): suite for suite in (attention, attention_fp32, varlen, linear, norm, rotary)
+    suite.__name__.replace("_", "-"): suite
+    for suite in (attention, attention_fp32, varlen, linear, siblings, norm, rotary)
 }
 
 

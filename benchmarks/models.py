@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -28,7 +29,10 @@ def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.d
         spawn = multiprocessing.get_context("spawn")
         workers = {(n, s): stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in names for s in settings}
         threads = torch.get_num_threads() if device.type == "cpu" else 1
-        pending = {key: worker.submit(contender.prepare, *key, device, threads) for key, worker in workers.items()}
+        pending = {
+            key: worker.submit(contender.prepare, *key, device, threads, stack.enter_context(TemporaryDirectory()))
+            for key, worker in workers.items()
+        }
         failures = {key: repr(future.exception()) for key, future in pending.items() if future.exception()}
 
         def time_round(key: tuple[str, str]) -> float:
@@ -47,6 +51,7 @@ def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.d
                 allowed_error=2 * errors.get("eager", 0.0) + floor,
                 notes={
                     "first_call_seconds": {setting: fact["first_call_seconds"] for setting, fact in facts.items()},
+                    "gpu_ms": {s: workers[name, s].submit(contender.time_on_the_gpu).result() for s in facts},
                     "failed": {setting: text for (case, setting), text in failures.items() if case == name},
                 },
             )

@@ -64,5 +64,9 @@ def describe(results: Sequence[Result]) -> str:
             )
         )
     mean = statistics.geometric_mean(result.speedup for result in results)
-    failures = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
-    return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *failures])
+    remarks = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
+    for result in results:
+        for key, words in (("first_call_seconds", "first call, s"), ("gpu_ms", "on the GPU, ms")):
+            if figures := [f"{name} {x:.3g}" for name, x in result.notes.get(key, {}).items() if x and name != "eager"]:
+                remarks.append(f"{result.case}, {words}: {', '.join(figures)}")
+    return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *remarks])

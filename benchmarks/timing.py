@@ -54,3 +54,20 @@ def microseconds(contenders: Mapping[str, Callable[..., Any]], sets: list[Inputs
     for function in contenders.values():
         function(*sets[0])
     return median_of_turns({name: make_timer(function, sets) for name, function in contenders.items()})
+
+
+def gpu_milliseconds_a_token(generate: Callable[..., Any]) -> float:
+    """How much longer the GPU is busy for one more token. Kernels overlap, so it is the union of their spans."""
+
+    def busy(tokens: int) -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            generate(max_new_tokens=tokens)
+            torch.cuda.synchronize()
+        total = reached = 0
+        events = (event for event in profile.profiler.kineto_results.events() if event.device_type().name == "CUDA")
+        for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
+            total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+        return total / 1e6
+
+    few, more = 8, 40
+    return (busy(more) - busy(few)) / (more - few)

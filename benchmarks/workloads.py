@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -32,6 +33,21 @@ def minilm() -> Any:
     return hf.AutoConfig.for_model("bert", hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
 
 
+def named(architecture: str, **sizes: Any) -> Callable[[], Any]:
+    return partial(hf.AutoConfig.for_model, architecture, **sizes)
+
+
+def pythia_1b() -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 8}
+    return hf.AutoConfig.for_model("gpt_neox", **sizes)
+
+
+def whisper_small() -> Any:
+    side = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in side.items()}
+    return hf.AutoConfig.for_model("whisper", d_model=768, **sizes)
+
+
 def ragged_lengths(batch: int, length: int, generator: torch.Generator) -> Tensor:
     """Log-normal with a median of 0.3 x length. The first is full."""
     lengths = (0.3 * length * torch.exp(0.6 * torch.randn(batch, generator=generator))).clamp(4, length).long()
@@ -43,11 +59,12 @@ def ragged_lengths(batch: int, length: int, generator: torch.Generator) -> Tenso
 class Workload:
     config: Callable[[], Any]
     batch: int
-    length: int = 0  # none for images
+    length: int = 0  # none for images; for speech, of the decoder's text
     ragged: bool = False
     job: Literal["encode", "decode", "train"] = "encode"
     head: Any = hf.AutoModel
     dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
+    cache_length: int | None = None  # for decoding
 
     def model(self, device: torch.device, attention: str | None = None) -> Any:
         config = self.config()
@@ -63,11 +80,20 @@ class Workload:
         if not self.length:
             return {"pixel_values": torch.randn(self.batch, 3, 224, 224, generator=generator).to(device, self.dtype)}
         ids = torch.randint(1000, 20000, (self.batch, self.length), generator=generator)
-        mask = torch.ones_like(ids)
+        mask, config = torch.ones_like(ids), self.config()
+        if hasattr(config, "num_mel_bins"):
+            sound = torch.randn(self.batch, config.num_mel_bins, 3000, generator=generator)
+            return {"input_features": sound.to(device, self.dtype), "decoder_input_ids": ids.to(device)}
         if self.ragged:
             mask = (torch.arange(self.length) < ragged_lengths(self.batch, self.length, generator)[:, None]).long()
         labels = {"labels": ids.masked_fill(mask == 0, -100)} if self.job == "train" else {}
-        return {name: x.to(device) for name, x in ({"input_ids": ids, "attention_mask": mask} | labels).items()}
+        answers = {"decoder_input_ids": ids[:, : self.length // 4].clone()} if config.is_encoder_decoder else {}
+        tensors = {"input_ids": ids, "attention_mask": mask} | labels | answers
+        return {name: x.to(device) for name, x in tensors.items()}
+
+
+def decoding(batch: int, cache_length: int) -> Workload:
+    return Workload(llama_1b, batch, 512, job="decode", head=hf.AutoModelForCausalLM, cache_length=cache_length)
 
 
 GPU = {
@@ -79,10 +105,27 @@ GPU = {
     "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048),
     "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True),
-    "decode-llama1b-b1": Workload(llama_1b, 1, 512, job="decode", head=hf.AutoModelForCausalLM),
-    "decode-llama1b-b16": Workload(llama_1b, 16, 512, job="decode", head=hf.AutoModelForCausalLM),
+    "decode-llama1b-b1": decoding(1, 2048),
+    "decode-llama1b-b16": decoding(16, 2048),
+    "decode-llama1b-b16-cache640": decoding(16, 640),
+    "decode-llama1b-b1-cache1024": decoding(1, 1024),
+    "decode-llama1b-b1-cache32768": decoding(1, 32768),
     "train-bert-32x512-ragged": Workload(hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32),
     "train-llama1b-4x2048": Workload(llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM),
+}
+# The other families, each at a usual width. Those of several billion parameters are cut to 8 layers.
+FAMILIES = {
+    "roberta-32x512": Workload(named("roberta", max_position_embeddings=514), 32, 512),
+    "xlm-roberta-32x512": Workload(named("xlm-roberta", max_position_embeddings=514, vocab_size=250002), 32, 512),
+    "distilbert-32x512": Workload(hf.DistilBertConfig, 32, 512),
+    "mpnet-32x512": Workload(named("mpnet", max_position_embeddings=514), 32, 512),
+    "mistral7b-4x2048": Workload(named("mistral", num_hidden_layers=8), 4, 2048),
+    "gemma2b-4x2048": Workload(named("gemma2", num_hidden_layers=8), 4, 2048),
+    "phi3-4x2048": Workload(named("phi3", num_hidden_layers=8), 4, 2048),
+    "pythia1b-4x2048": Workload(pythia_1b, 4, 2048),
+    "gptj6b-4x1024": Workload(named("gptj", n_layer=8), 4, 1024),
+    "t5-32x512": Workload(named("t5", d_model=768, d_ff=3072, num_layers=12, num_heads=12), 32, 512),
+    "whisper-16": Workload(whisper_small, 16, 128),
 }
 CPU = {
     "minilm-1x32": Workload(minilm, 1, 32, dtype=torch.float32),
@@ -91,4 +134,4 @@ CPU = {
     "gpt2-1x512": Workload(hf.GPT2Config, 1, 512, dtype=torch.float32),
     "smollm135m-1x512": Workload(smollm_135m, 1, 512, dtype=torch.float32),
 }
-ALL = GPU | CPU
+ALL = GPU | FAMILIES | CPU

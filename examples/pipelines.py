@@ -15,14 +15,14 @@ def classify() -> list[str]:
 
 def retrieve() -> str:
     encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
-    encoder.transformers_model.compile(backend="fusedops")
+    encoder.compile(backend="fusedops")
     embeddings = encoder.encode([QUESTION, *ANSWERS])
     return ANSWERS[(embeddings[1:] @ embeddings[0]).argmax()]
 
 
 def rerank() -> str:
     reranker = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2")
-    reranker.transformers_model.compile(backend="fusedops")
+    reranker.compile(backend="fusedops")
     return ANSWERS[reranker.predict([(QUESTION, answer) for answer in ANSWERS]).argmax()]
 
 

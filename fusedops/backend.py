@@ -22,7 +22,7 @@ from fusedops.report import Report
 def source_digest() -> str:
     """Covers the kernels, the fakes and the patterns."""
     package = Path(__file__).parent
-    files = sorted(path for folder in (package, package / "ops", package / "patterns") for path in folder.glob("*.py"))
+    files = sorted({*package.rglob("*.py"), *(package / "patterns").rglob("*.py")})  # the second may be a link
     return hashlib.sha256(b"".join([_native.source_digest.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
@@ -41,7 +41,7 @@ class RewritePass(CustomGraphPass):
             self.report = patterns.rewrite(self.root, self.options)
 
     def uuid(self) -> str:
-        return f"{source_digest()} {' '.join(self.options.families)}"
+        return f"{source_digest()} {self.options.families} {self.options.skip_padding}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor copies and pickles its settings. The graph and the user's passes have no place in those."""
@@ -112,14 +112,15 @@ class Backend:
         frame = torch._guards.TracingContext.get().traced_code[0]
         ending: Any = module.compile_subgraph_reason
         broken_off = ending.graph_break or frame.co_name.startswith("torch_dynamo_resume")
+        message = ""
         # A piece between graph breaks often holds nothing of ours, while its neighbours do.
-        reason = report.why_nothing_fused()
-        if not reason or (not report.skipped and (broken_off or not expects_a_model)):
-            return
-        key = (reason, None if broken_off else frame)
-        if key not in self._warned:
-            self._warned.add(key)
+        if (reason := report.why_nothing_fused()) and (report.skipped or (expects_a_model and not broken_off)):
             message = f"fusedops fused nothing in this graph, so it runs as stock Inductor's, because {reason}"
+        elif report.fused["attention"] and (reason := report.why_padding_stays()):
+            message = f"fusedops computes the padding in this graph, despite skip_padding, because {reason}"
+        key = (message, None if broken_off else frame)
+        if message and key not in self._warned:
+            self._warned.add(key)
             warnings.warn(message, stacklevel=2)
 
 

@@ -25,13 +25,19 @@ def explain(
     from fusedops import patterns  # it imports Inductor, which takes seconds
 
     parsed, report = Options.parse(options), Report()
+    graphs: list[Report] = []
 
     def record(module: GraphModule, _inputs: object) -> Callable[..., Any]:
-        report.add(patterns.rewrite(module, parsed, keep=False))
+        graphs.append(patterns.rewrite(module, parsed, keep=False))
+        report.add(graphs[-1])
         return module.forward
 
     # Dynamo files what it compiles under the code object. A copy keeps our entries from using up the model's limit.
     call = FunctionType(_call.__code__.replace(), globals())
     with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
         torch.compile(call, backend=record, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    if parsed.skip_padding and parsed.inductor.get("triton.cudagraphs"):
+        packed = sum(graph.packed > 0 for graph in graphs)
+        report.cuda_graphs = f"{len(graphs) - packed} of the model's {len(graphs)} graphs can run under one"
+        report.cuda_graphs += ", since a graph that skips padding has other sizes on every call" * (packed > 0)
     return report

@@ -12,7 +12,7 @@ def rewrite(program: ExportedProgram, /, **options: Any) -> ExportedProgram:
     """Rewrites an exported program in place, for inference, and returns it.
 
     Give it the program as `torch.export.export` made it, before any `run_decompositions`. Of the backend's options it
-    takes `disable`. A process that loads the result must `import fusedops` first.
+    takes `disable` and `skip_padding`. A process that loads the result must `import fusedops` first.
     """
     from fusedops import patterns  # it imports Inductor, which takes seconds
 
@@ -24,4 +24,6 @@ def rewrite(program: ExportedProgram, /, **options: Any) -> ExportedProgram:
     report = patterns.rewrite_exported(program, parsed)
     if parsed.families and (reason := report.why_nothing_fused()):
         warnings.warn(f"fusedops fused nothing in this program, because {reason}", stacklevel=2)
+    elif reason := report.why_padding_stays():
+        warnings.warn(f"fusedops computes the padding in this program, because {reason}", stacklevel=2)
     return program

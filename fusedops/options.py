@@ -12,6 +12,7 @@ from fusedops.report import FAMILIES
 @dataclass(frozen=True)
 class Options:
     families: tuple[str, ...] = FAMILIES
+    skip_padding: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
@@ -20,14 +21,15 @@ class Options:
 
         rest = dict(options or {})
         mode = rest.pop("mode", mode)
-        if rest.pop("skip_padding", False):
-            raise NotImplementedError("fusedops: skip_padding is not available yet")
+        skip_padding = rest.pop("skip_padding", False)
+        if not isinstance(skip_padding, bool):
+            raise ValueError(f"fusedops: skip_padding is {skip_padding!r}, but must be True or False")
         disabled = rest.pop("disable", ())
         if not isinstance(disabled, list | tuple | set | frozenset) or any(name not in FAMILIES for name in disabled):
             raise ValueError(f"fusedops: disable is {disabled!r}, but must be a list from {', '.join(FAMILIES)}")
         unknown = [key for key in rest if not hasattr(config, key.replace("-", "_").split(".")[0])]
         if unknown:
-            raise ValueError(f"fusedops: {unknown[0]!r} is neither one of our options (disable, mode) nor Inductor's")
+            raise ValueError(f"fusedops: {unknown[0]!r} is neither ours (skip_padding, disable, mode) nor Inductor's")
         # torch's own wrapper expands the mode, and checks the options' names and types.
         inductor = torch._TorchCompileInductorWrapper(mode, rest, None).config
-        return Options(tuple(family for family in FAMILIES if family not in disabled), inductor)
+        return Options(tuple(family for family in FAMILIES if family not in disabled), skip_padding, inductor)

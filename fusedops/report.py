@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 FAMILIES = ("attention", "norm", "rotary", "linear")
+PADDING = "skip_padding"
 FAILURE = "the rewrite failed"
 
 
@@ -12,7 +13,7 @@ FAILURE = "the rewrite failed"
 class NearMiss:
     """Something that looked like one of our ops and was left to Inductor."""
 
-    family: str  # one of FAMILIES, or "graph" when a whole graph was left
+    family: str  # one of FAMILIES, "skip_padding", or "graph" when a whole graph was left
     reason: str
     advice: str = ""  # what the user can change, if anything
     module: str = ""  # its path in the model
@@ -26,10 +27,13 @@ class NearMiss:
 class Report:
     fused: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FAMILIES, 0))
     skipped: list[NearMiss] = field(default_factory=list)
+    packed: int = 0  # how many of the fused attentions run on packed rows, under skip_padding
+    cuda_graphs: str = ""  # what runs under one, where the mode asks for them
 
     def add(self, other: "Report") -> None:
         self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}
         self.skipped += other.skipped
+        self.packed += other.packed
 
     def why_nothing_fused(self) -> str:
         """Empty if something was, or if the rewrite failed, which has a warning of its own."""
@@ -39,9 +43,18 @@ class Report:
             return "it holds no attention, norm, rotary or linear + activation that we recognise"
         return Counter(map(str, self.skipped)).most_common(1)[0][0]
 
+    def why_padding_stays(self) -> str:
+        return next((str(miss) for miss in self.skipped if miss.family == PADDING), "")
+
     def __str__(self) -> str:
         left = Counter(miss.family for miss in self.skipped)
         lines = [table([("family", "fused", "skipped"), *((name, n, left[name]) for name, n in self.fused.items())])]
+        if self.packed:
+            lines.append(
+                f"skip_padding: {self.packed} attentions, and the per-token ops around them, run on packed rows"
+            )
+        if self.cuda_graphs:
+            lines.append(f"CUDA graphs: {self.cuda_graphs}")
         # Every layer of a model misses for the same reason, so each reason is shown once, at its first place.
         groups: dict[tuple[str, str], list[NearMiss]] = {}
         for miss in self.skipped:

@@ -21,6 +21,7 @@ from fusedops.patterns.nodes import (
     is_cast,
     is_last_axis,
     is_tensor,
+    is_written,
     number,
     number_of,
     same,
@@ -51,8 +52,8 @@ def fuse_builtin(edit: Edit, node: Node) -> None:
     if mask is not None and value(mask).dtype == torch.bool:
         scores.visibility.restrict(mask)
     elif mask is not None:
-        # Autocast narrows the mask too, which can turn a finite fill into -inf.
-        scores.add(edit.cast(mask, value(node).dtype) if value(node).device.type in node.meta["autocast"] else mask)
+        narrows = value(node).device.type in node.meta["autocast"]  # autocast casts the mask too
+        scores.add(mask, rounded_to=value(node).dtype if narrows else None)
     edit.replace({node: _attend(edit, named["query"], named["key"], named["value"], scores, value(node).dtype)})
 
 
@@ -194,7 +195,7 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
 
 
 def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
-    while calls(node, aten.expand) and "written" not in node.meta:
+    while calls(node, aten.expand, aten.contiguous, aten.clone) and not is_written(node, first(node)):
         node = first(node)
     while value(node).dim() < 4:
         node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank == 3 else 0)

@@ -4,7 +4,7 @@ from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, results_of, same_shape, sole_user, value
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, results_of, same_shape, sole_user, value
 from fusedops.patterns.refusal import expect
 
 
@@ -20,7 +20,7 @@ def join_cache_update(edit: Edit, rotary: Node) -> None:
     expect(k is results[1] and slots is v_slots and value(slots).dim() == 1 and value(slots).is_contiguous())
     expect(keys is not values and same_shape(value(keys).shape, value(values).shape))
     expect(value(keys).dtype == value(values).dtype and value(v).dtype == value(named["q"]).dtype)
-    expect(not any("written" in node.meta for node in (v, results[0], *rotary.all_input_nodes)))
+    expect(not is_written(v, results[0], *rotary.all_input_nodes))
     expect(v is not results[0] and all(user > to_values for user in results[0].users))
 
     edit.start(to_values)

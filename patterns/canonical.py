@@ -1,32 +1,39 @@
 """Removes from an ATen graph what would stand between the parts of a pattern."""
 
+import operator
 import sys
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.patterns.layout import evaluate, same_layout
 from fusedops.patterns.nodes import (
     CASTS,
+    FLOATS,
     arguments,
     aten,
     calls,
     first,
     is_cast,
     is_tensor,
+    is_written,
     number,
     packet,
     size_nodes,
     value,
 )
 from fusedops.patterns.refusal import require
-from fusedops.patterns.writes import Writes, is_pure, possible_aliases, storages
+from fusedops.patterns.writes import Writes, erase_unused, is_pure, possible_aliases, storages
 
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
     for name in ("add", "sub", "mul", "div", "relu", "gelu", "silu", "tanh", "sigmoid", "masked_fill", "tril", "triu")
+}
+SHAPED_AS: dict[Any, Any] = {
+    getattr(aten, f"{name}_as").default: getattr(aten, name).default for name in ("view", "reshape", "expand")
 }
 
 
@@ -40,14 +47,14 @@ def canonicalise(graph: Graph) -> None:
         require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}")
     _undo_private_writes(graph)
     Writes(graph).mark(graph)
+    holders = size_nodes(graph)
     for node in list(graph.nodes):
         _name_the_type(node)
+        _name_the_shape(node, holders)
         if _changes_nothing(node):
             _bypass(node)
     _merge_repeats(graph)
-    for node in reversed(graph.nodes):
-        if not node.users and is_pure(node) and storages(node) and not node.meta.get("unbacked_bindings"):
-            graph.erase_node(node)
+    erase_unused(graph)
 
 
 def _bypass(node: Node, source: Node | None = None) -> None:
@@ -70,12 +77,20 @@ def _name_the_type(node: Node) -> None:
         node.target, node.args, node.kwargs = aten.to.dtype, (first(node), value(node).dtype), {}
 
 
+def _name_the_shape(node: Node, holders: dict[Any, Node]) -> None:
+    """And so would `x.view_as(y)`."""
+    if node.target in SHAPED_AS and not node.kwargs:
+        sizes = [size if isinstance(size, int) else holders.get(size.node.expr, node) for size in value(node).shape]
+        if all(isinstance(size, int) or size < node for size in sizes):
+            node.target, node.args = SHAPED_AS[node.target], (first(node), sizes)
+
+
 def _merge_repeats(graph: Graph) -> None:
     """Work that is done twice is done once, so that patterns can tell by identity that two tensors are the same."""
     escaping = set().union(*map(storages, graph.output_node().all_input_nodes), *possible_aliases(graph))
     earlier: dict[Any, Node] = {}
     for node in list(graph.nodes):
-        written = any("written" in each.meta for each in (node, *node.all_input_nodes))
+        written = is_written(node, *node.all_input_nodes)
         if is_tensor(node) and is_pure(node) and not written and not storages(node) & escaping:
             key = node.target, repr((node.args, node.kwargs, node.meta["autocast"], node.meta["grad_enabled"]))
             if earlier.setdefault(key, node) is not node and not node.meta.get("unbacked_bindings"):
@@ -97,18 +112,27 @@ def _undo_private_writes(graph: Graph) -> None:
             continue
         target = getattr(OUT_OF_PLACE[packet(node)], str(node.target).rpartition(".")[2])
         result = evaluate(target, node.args, node.kwargs)
-        if result.dtype == value(node).dtype and same_layout(result, value(node)):
+        if not same_layout(result, value(node)):
+            continue
+        if result.dtype == value(node).dtype:
             node.target = target
+        elif result.dtype in FLOATS and value(node).dtype in FLOATS:  # a wider operand, and then a rounding
+            with graph.inserting_before(node):
+                wide = graph.call_function(target, node.args, node.kwargs)
+            wide.meta = node.meta | {"val": result}
+            node.target, node.args, node.kwargs = aten.to.dtype, (wide, value(node).dtype), {}
 
 
 def _changes_nothing(node: Node) -> bool:
     if calls(node, aten.dropout):
         named = arguments(node)
-        written = "written" in node.meta or "written" in first(node).meta
+        written = is_written(node, first(node))
         return not written and (not named["train"] or number(named["p"]) == 0)
     if calls(node, aten.slice):
         named = arguments(node)
-        return named["start"] in (None, 0) and named["end"] in (None, sys.maxsize) and named["step"] == 1
+        to_the_end = named["start"] in (None, 0) and named["end"] in (None, sys.maxsize)
+        sizes = (value(each).shape[named["dim"]] for each in (node, first(node)))
+        return named["step"] == 1 and (to_the_end or statically_known_true(operator.eq(*sizes)))
     if not calls(node, *CASTS, aten.alias, aten.contiguous) or not is_tensor(first(node)):
         return False
     return storages(node) == storages(first(node)) and value(node).dtype == value(first(node)).dtype

@@ -26,9 +26,10 @@ from fusedops.patterns.canonical import canonicalise
 from fusedops.patterns.edit import Edit, Editor
 from fusedops.patterns.exported import Exported
 from fusedops.patterns.nodes import aten, calls, may_guard
-from fusedops.patterns.refusal import NoMatch, Refusal
+from fusedops.patterns.padding import skip_padding
+from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.retrace import Retraced
-from fusedops.report import FAILURE, NearMiss, Report
+from fusedops.report import FAILURE, PADDING, NearMiss, Report
 
 Pattern = Callable[[Edit, Node], None]
 
@@ -69,6 +70,8 @@ def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Optio
         copy, report = make_copy(), Report()
         for module in copy.modules:
             report.add(_fuse(module, options))
+        if options.skip_padding and any(report.fused.values()):
+            _skip_padding(copy, report)
     except Refusal as refusal:
         return Report(skipped=[NearMiss("graph", refusal.reason, refusal.advice)])
     except Exception as error:
@@ -115,6 +118,22 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 with suppress(NoMatch, Refusal), Edit(editor) as edit:
                     join(edit, node)
     return report
+
+
+def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
+    graph = copy.modules[0].graph
+    try:
+        require(
+            not copy.is_broken_off,
+            "it ends at a graph break, and what follows may read padded rows",
+            "fullgraph=True shows where",
+        )
+        with Edit(Editor(graph)) as edit:
+            report.packed = skip_padding(edit, graph)
+    except Refusal as refusal:
+        report.skipped.append(
+            NearMiss(PADDING, refusal.reason, refusal.advice, *(_place(refusal.at) if refusal.at else ()))
+        )
 
 
 def rewrite_exported(program: ExportedProgram, options: Options) -> Report:

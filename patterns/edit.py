@@ -1,7 +1,7 @@
 """Replacing part of a graph, with the checks that every pattern needs."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from fusedops import _native
 from fusedops.patterns.layout import axis_order, evaluate, follow_layout
-from fusedops.patterns.nodes import FLOATS, aten, calls, is_tensor, same_shape, size_nodes, value
+from fusedops.patterns.nodes import FLOATS, aten, calls, is_tensor, is_written, same_shape, size_nodes, value
 from fusedops.patterns.refusal import Refusal, require
 from fusedops.patterns.retrace import KEPT_META, MODES
-from fusedops.patterns.writes import Writes, is_pure
+from fusedops.patterns.writes import Writes, erase_unused, is_pure
 
 
 class Editor:
@@ -25,6 +25,7 @@ class Editor:
         self.writes.mark(graph)
         self.shared: dict[Any, Node] = {}
         self.sizes = size_nodes(graph)
+        self.fake_mode = next((value(node).fake_mode for node in graph.nodes if is_tensor(node)), None)  # type: ignore[attr-defined]
 
 
 def card_of(node: Node) -> _native.Card | None:
@@ -65,15 +66,30 @@ class Edit:
 
     def __exit__(self, *_: object) -> None:
         for node in reversed(self._emitted):
-            if not node.users:
+            if not node.users and not node._erased:
                 node.graph.erase_node(node)
 
     def start(self, last: Node) -> _native.Card | None:
         """New nodes go just before `last`, the final node of the match. Returns the card that it runs on."""
-        self._last = last
+        self.move_to(last)
         return card_of(last if is_tensor(last) else last.all_input_nodes[0])
 
+    def move_to(self, node: Node) -> None:
+        self._last = node
+
+    def has_modes_of(self, node: Node) -> bool:
+        """Whether autocast and gradients are set here as they are at the node."""
+        return all(node.meta.get(mode) == self._last.meta.get(mode) for mode in MODES)
+
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """For ops that autocast leaves alone."""
+        return self._emit(target, args, kwargs, {})
+
+    def emit_as(self, node: Node, *args: Any, **kwargs: Any) -> Node:
+        """The node's op on other arguments, under its autocast."""
+        return self._emit(node.target, args, kwargs, node.meta["autocast"])
+
+    def _emit(self, target: Any, args: Any, kwargs: Any, autocast: Mapping[str, torch.dtype]) -> Node:
         with self._editor.graph.inserting_before(self._last):
             node = self._editor.graph.call_function(target, args, kwargs)
         self._emitted.append(node)
@@ -82,13 +98,13 @@ class Edit:
         if getattr(target, "namespace", "") == "fusedops":
             devices = {value(x).device for x in node.all_input_nodes if is_tensor(x)}
             require(len(devices) == 1, "its operands are on two devices")
-        node.meta["val"] = evaluate(target, args, kwargs)
+        node.meta["val"] = evaluate(target, args, kwargs, mode=self._editor.fake_mode, autocast=autocast)
         return node
 
     def emit_once(self, target: Any, *args: Any) -> Node:
         """`emit`, for work that all layers share. It goes right after its inputs, unless they are written later."""
         inputs = [argument for argument in tree_leaves(args) if isinstance(argument, Node)]
-        if any("written" in node.meta for node in inputs):
+        if is_written(*inputs):
             node = self.emit(target, *args)
             node.meta["written"] = True  # it may be a view of them
             return node
@@ -117,6 +133,16 @@ class Edit:
         require(held.count(-1) <= 1, "its shape cannot be worked out from the graph's inputs")
         return held
 
+    def size(self, node: Node, axis: int) -> Any:
+        size = value(node).shape[axis]
+        if isinstance(size, int):
+            return size
+        [held] = self.shape([size])
+        return self.emit(aten.sym_size.int, node, axis) if held == -1 else held
+
+    def size_op(self, op: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+        return self.emit(op, a, b) if isinstance(a, Node) or isinstance(b, Node) else op(a, b)
+
     def item(self, node: Node, index: int) -> Node:
         return self.emit(operator.getitem, node, index)
 
@@ -136,6 +162,9 @@ class Edit:
             old.replace_all_uses_with(new)
             self._editor.writes.hand_over(old, new)
         self.erase(results)
+
+    def erase_unused(self) -> None:
+        erase_unused(self._editor.graph)
 
     def erase(self, nodes: Iterable[Node]) -> None:
         """With all that only they needed."""

@@ -31,6 +31,8 @@ def _with_modes(module: GraphModule, autocast: dict[str, torch.dtype]) -> Iterat
 
 
 class Exported:
+    is_broken_off = False
+
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program
         self.originals: list[GraphModule] = []

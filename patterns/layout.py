@@ -3,6 +3,7 @@
 import heapq
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,11 +30,20 @@ IGNORES_STRIDES = (aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm)
 VIEWS_OR_FAILS = (aten.view, aten.view_as, aten._unsafe_view)
 
 
-def evaluate(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], instead: Mapping[Node, Any] = {}) -> Any:
+def evaluate(
+    target: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    instead: Mapping[Node, Any] = {},
+    mode: Any = None,
+    autocast: Mapping[str, torch.dtype] = {},
+) -> Any:
     """Runs an op on its arguments' fake values, taking some of them from `instead`."""
     args, kwargs = map_arg((args, kwargs), lambda node: instead.get(node, node.meta.get("val")))
-    modes = [leaf.fake_mode for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
-    with modes[0], enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+    mode = mode or next(leaf.fake_mode for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor))
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
+        for device, dtype in autocast.items():
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         return target(*args, **kwargs)
 
 

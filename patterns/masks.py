@@ -48,7 +48,7 @@ def _is_settled(argument: object) -> bool:
     return is_tensor(argument) and "written" not in argument.meta
 
 
-def _affine(argument: Any) -> Affine | None:
+def affine(argument: Any) -> Affine | None:
     if isinstance(argument, int):
         return Affine(argument)
     if not _is_settled(argument) or value(argument).dtype not in (torch.int32, torch.int64):
@@ -60,9 +60,9 @@ def _affine(argument: Any) -> Affine | None:
         start, step = named.get("start", 0), named.get("step", 1)
         return Affine(start, dict.fromkeys(long_axes, step)) if isinstance(start, int) and step in (1, -1) else None
     if calls(argument, aten.add, aten.sub) and is_plain(argument):
-        left, right = map(_affine, argument.args[:2])
+        left, right = map(affine, argument.args[:2])
         return left and right and left.plus(right, 1 if calls(argument, aten.add) else -1)
-    if not calls(argument, aten.expand, aten.unsqueeze, *RESHAPES) or not (inner := _affine(first(argument))):
+    if not calls(argument, aten.expand, aten.unsqueeze, *RESHAPES) or not (inner := affine(first(argument))):
         return None
     if calls(argument, aten.expand) or _only_adds_leading_axes(argument):
         return inner
@@ -94,7 +94,7 @@ def _conditions(node: Node, truth: bool) -> list[Affine] | None:
         return _conditions(first(node), truth)
     if calls(node, *CASTS) and value(node).dtype == torch.bool:
         return _conditions(first(node), truth)
-    if calls(node, aten.eq, aten.ne) and node.args[1] == 0 and not _affine(first(node)):
+    if calls(node, aten.eq, aten.ne) and node.args[1] == 0 and not affine(first(node)):
         return _conditions(first(node), truth == calls(node, aten.ne))
 
     conditions = None
@@ -114,7 +114,7 @@ def _conditions(node: Node, truth: bool) -> list[Affine] | None:
 def _compared(a: Any, b: Any, sign: int, strict: int) -> list[Affine] | None:
     """Conditions for `sign * (a - b) - strict >= 0`, where `a` may be an absolute value with an upper bound."""
     absolute = calls(a, aten.abs) and _is_settled(a) and sign < 0
-    left, right = _affine(first(a) if absolute else a), _affine(b)
+    left, right = affine(first(a) if absolute else a), affine(b)
     if not left or not right:
         return None
     sides = [left, Affine(0).plus(left, -1)] if absolute else [left]

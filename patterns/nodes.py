@@ -66,6 +66,11 @@ def is_plain(node: Node) -> bool:
     return named.get("alpha", 1) == 1 and named.get("rounding_mode") is None
 
 
+def is_written(*nodes: Node) -> bool:
+    """Whether any of these results is changed in place after it is made."""
+    return any("written" in node.meta for node in nodes)
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -79,12 +84,16 @@ def number(argument: object) -> float | None:
     """The value of a constant, however it is held. A float that Dynamo made dynamic is guarded on."""
     if is_tensor(argument):
         exact = _scalar(argument) if value(argument).dim() == 0 and "written" not in argument.meta else None
-        return None if exact is None else torch.tensor(exact, dtype=torch.float64).to(value(argument).dtype).item()
+        return None if exact is None else rounded(exact, value(argument).dtype)
     if isinstance(argument, Node):
         argument = argument.meta.get("val")
     if isinstance(argument, torch.SymFloat | torch.SymInt):
         return guard_float(torch.sym_float(argument)) if argument.node.has_hint() and may_guard.get() else None
     return float(argument) if isinstance(argument, int | float) else None
+
+
+def rounded(exact: float, dtype: torch.dtype) -> float:
+    return torch.tensor(exact, dtype=torch.float64).to(dtype).item()
 
 
 def _scalar(node: Node) -> float | None:

@@ -24,6 +24,7 @@ from fusedops.patterns.nodes import (
     is_last_axis,
     is_plain,
     is_tensor,
+    is_written,
     number,
     operands,
     results_of,
@@ -157,7 +158,7 @@ def narrow_result(_edit: Edit, fused: Node) -> None:
         (is_cast(user) and sole_user(y) is user) or (calls(user, aten.linear) and first(user) is y) for user in y.users
     )
     expect(value(y).dtype == torch.float32 and all(rounding))
-    expect(not any("written" in node.meta for node in (y, *y.users)) and len(y.users) > 0)
+    expect(not is_written(y, *y.users) and len(y.users) > 0)
     [dtype, *others] = {value(user).dtype for user in y.users}
     expect(not others and dtype != torch.float32)
     fused.update_arg(6, dtype)

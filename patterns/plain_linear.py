@@ -14,6 +14,7 @@ from fusedops.patterns.nodes import (
     calls,
     first,
     is_channel_vector,
+    is_written,
     results_of,
     sole_user,
     value,
@@ -39,7 +40,7 @@ def _runs_on_our_products(node: Node) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
-    if not calls(node, aten.linear) or any("written" in read.meta for read in node.all_input_nodes):
+    if not calls(node, aten.linear) or is_written(*node.all_input_nodes):
         return False
     named = arguments(node)
     return value(named["weight"]).dim() == 2 and (named["bias"] is None or is_channel_vector(named["bias"], node))
@@ -85,7 +86,7 @@ def split_add_norm(edit: Edit, fused: Node) -> None:
     """
     results = dict(results_of(fused))
     expect(len(results) == len(fused.users) == 2 and is_plain_rms(fused) and _normalised_reader(results[0]) is not None)
-    product, residual = sorted(fused.args[:2], key=lambda node: not calls(node, ops._linear))  # type: ignore[type-var]
+    product, residual = max(fused.args[:2]), min(fused.args[:2])  # type: ignore[type-var]
     expect(calls(product, ops._linear) and sole_user(product) is fused and product is not residual)
     named = arguments(product)
     expect(named["residual"] is None and value(product).dtype == value(residual).dtype == value(results[0]).dtype)

@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from torch.fx import Node
+
 T = TypeVar("T")
 
 
@@ -12,9 +14,9 @@ class NoMatch(Exception):
 class Refusal(Exception):
     """A near miss. The user reads these words in the report."""
 
-    def __init__(self, reason: str, advice: str = "") -> None:
+    def __init__(self, reason: str, advice: str = "", at: Node | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.advice = reason, advice
+        self.reason, self.advice, self.at = reason, advice, at
 
 
 def expect(value: T | None) -> T:

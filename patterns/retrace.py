@@ -103,6 +103,7 @@ class Retraced:
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
         self._spell_out_constants()
         self.modules = [self.aten]
+        self.is_broken_off: bool = module.compile_subgraph_reason.graph_break  # type: ignore[union-attr, assignment]
 
     def put_back(self) -> None:
         """Dynamo's own placeholders stay, since they carry which inputs are static for CUDA graphs."""

@@ -19,6 +19,7 @@ from fusedops.patterns.nodes import (
     is_last_axis,
     is_plain,
     is_tensor,
+    is_written,
     number_of,
     operands,
     same_shape,
@@ -76,7 +77,7 @@ def _partner(join: Node, own: Rotation) -> Rotation | None:
             continue
         if other and kind(other) == kind(own):
             later = max(other.core, own.core)
-            written = any("written" in read.meta for read in (own.x, other.x, own.cos, own.sin))
+            written = is_written(own.x, other.x, own.cos, own.sin)
             return other if all(user > later for user in [*other.y.users, *own.y.users]) and not written else None
     return None
 

@@ -24,6 +24,7 @@ from fusedops.patterns.nodes import (
     is_tensor,
     number,
     operands,
+    rounded,
     same_shape,
     value,
 )
@@ -59,13 +60,16 @@ class Scores:
     empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
     visibility: Visibility = field(default_factory=Visibility)
 
-    def add(self, addend: Any, in_half: bool = False) -> None:
+    def add(self, addend: Any, in_half: bool = False, rounded_to: torch.dtype | None = None) -> None:
         """An additive mask that only hides is read as the boolean mask that it was made from."""
         if _is_zero(addend):
             return
         require(is_tensor(addend), "a constant is added to its scores")
         require(value(addend).dtype in FLOATS, f"its additive mask is {value(addend).dtype}")
         kept, hiding = (_choice(addend) if "written" not in addend.meta else None) or (None, None)
+        if rounded_to and rounded_to != value(addend).dtype:  # which can turn a finite fill into -inf
+            addend = self.edit.emit_once(aten.to.dtype, addend, rounded_to)
+            hiding = hiding and replace(hiding, fill=rounded(hiding.fill, rounded_to))
         if hiding and _is_moderate(kept) and (hiding.fill <= LOW_ADDEND or (in_half and _is_half_min(hiding))):
             self.steps.append(replace(hiding, addend=addend, kept=None if _is_zero(kept) else kept))
         else:
@@ -157,7 +161,7 @@ def _choice(node: Node) -> tuple[Any, Hiding] | None:
     for kept, mask, truth, filler in options:
         fill = number(filler)
         if fill is not None and fill < 0 and value(mask).dtype == torch.bool:
-            return kept, Hiding(mask, truth, torch.tensor(fill, dtype=torch.float64).to(value(node).dtype).item())
+            return kept, Hiding(mask, truth, rounded(fill, value(node).dtype))
     return None
 
 
@@ -205,7 +209,7 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
         require(not grows, "a mask or a bias is larger than its scores")
         if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
             reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
-            require(not scores.steps, reason)
+            require(all(map(_is_moderate, scores.steps)), reason)
         if calls(node, aten.tanh):
             require(not scores.steps, "its scores are capped after a mask or a bias")
             require(inside_tanh is None, "its scores pass through tanh twice")

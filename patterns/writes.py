@@ -39,6 +39,13 @@ def is_pure(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def erase_unused(graph: Graph) -> None:
+    """Sizes stay, as does an op whose result has a size of its own making: later edits or checks may need them."""
+    for node in reversed(graph.nodes):
+        if not node.users and is_pure(node) and storages(node) and not node.meta.get("unbacked_bindings"):
+            graph.erase_node(node)
+
+
 def possible_aliases(graph: Graph) -> list[set[StorageWeakRef]]:
     """A higher-order op may return views of its inputs, and its fake results would not show it."""
     opaque = (node for node in graph.nodes if isinstance(node.target, HigherOrderOperator))

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -27,7 +28,8 @@ def test_a_folder_and_a_text_file_as_json(folder, tmp_path, capsys):
     assert (results["batch"], results["length"], results["real_tokens"]) == (2, 5, 8)
     assert (results["dtype"], results["fused"], results["skipped"]) == ("bfloat16", counts("bert"), [])
     assert 0 < results["error"]["fusedops"] <= 2 * results["error"]["eager"]
-    assert results["milliseconds"].keys() == {"eager", "inductor", "fusedops"}
+    assert results["milliseconds"].keys() == {"eager", "inductor", "fusedops", "skip_padding"}
+    assert results["error"]["skip_padding"] <= 2 * results["error"]["eager"]
     assert "Compiling with fusedops" in err
 
 
@@ -37,7 +39,16 @@ def test_the_default_model_and_text(capsys):
     assert main(["--batch", "3", "--device", "cpu"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"attention 6 0", "norm 13 0", "linear 6 0"} <= set(lines)
-    assert lines[-1].startswith("fusedops") and float(lines[-1].split()[1]) < 1e-5
+    assert lines[-2].startswith("fusedops") and float(lines[-2].split()[1]) < 1e-5
+    assert re.match(r"fusedops, skip_padding \(\d+% real\)", lines[-1]) and float(lines[-1].split()[4]) < 1e-5
+
+
+def test_generate(folder, device, capsys):
+    build("llama", "cpu", auto=hf.AutoModelForCausalLM).save_pretrained(folder)
+    assert main([str(folder), "--generate", "--batch", "2", "--dtype", "fp32", "--device", device, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["agreement"] == dict.fromkeys(["eager", "inductor", "fusedops"], 1.0)
+    assert results["fused"] == counts("llama") and min(results["tokens_a_second"].values()) > 0
 
 
 @pytest.mark.parametrize("data", [b"a b\nc\n", b"a b\r\nc", b"a b\rc\r", b"\xef\xbb\xbfa b\n\n \t\n c \n"])

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from examples import embed, enable, explain, export, pipelines, varlen_encoder
+from examples import embed, enable, explain, export, generate, pipelines, varlen_encoder
 from tests import reference
 from tests.accuracy import assert_accurate
 
@@ -72,3 +72,9 @@ def test_explain_says_what_to_change(capsys):
     explain.main()
     before, after = capsys.readouterr().out.split("\n\n")
     assert "the attention weights are returned: drop output_attentions" in before and "attention      6" in after
+
+
+@pytest.mark.hub
+def test_generate_answers(capsys, reports):
+    generate.main()
+    assert "Paris" in capsys.readouterr().out and [report.fused["attention"] for report in reports] == [30]

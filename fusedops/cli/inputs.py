@@ -56,7 +56,7 @@ def _paragraphs() -> Iterator[str]:
         yield from (text for text in paragraphs if len(text) >= prose_length and "--" not in text)
 
 
-def load(name: str, texts: list[str], device: torch.device) -> tuple[Any, dict[str, Any]]:
+def load(name: str, texts: list[str], device: torch.device, generates: bool) -> tuple[Any, dict[str, Any]]:
     """The model in fp32, or its encoder if it has a decoder too, and the texts as one padded batch."""
     try:
         import transformers
@@ -65,7 +65,8 @@ def load(name: str, texts: list[str], device: torch.device) -> tuple[Any, dict[s
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        auto: Any = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+        model = auto.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
         model = model.get_encoder() if model.config.is_encoder_decoder else model
         if model.main_input_name != "input_ids":
             raise ValueError(f"it reads {model.main_input_name}, and this command feeds text")
@@ -77,6 +78,14 @@ def load(name: str, texts: list[str], device: torch.device) -> tuple[Any, dict[s
         raise UserError(f"cannot load {name!r} as a hub name or a model folder: {cause}") from None
 
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if generates:
+        tokenizer.padding_side = "left"
     limit = min(MAX_TOKENS, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
     batch = tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt").to(device)
     return model.eval().to(device), {key: batch[key] for key in ("input_ids", "attention_mask")}
+
+
+def narrow(model: Any, dtype: torch.dtype) -> None:
+    """As from_pretrained does it, which leaves rotary's frequencies in fp32."""
+    for parameter in model.parameters():
+        parameter.data = parameter.to(dtype)

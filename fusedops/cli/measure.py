@@ -1,5 +1,6 @@
 """Error and time, as the command line and the benchmarks report them."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -47,3 +48,23 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({_native.cpu_instruction_set()}, {torch.get_num_threads()} threads)"
+
+
+class _Clock:
+    """A streamer for `generate`, which hands it each token as soon as the host has it."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def token_milliseconds(generate: Callable[..., object]) -> float:
+    """The median wall time between tokens, which leaves out the prompt and the recording of a CUDA graph."""
+    clock = _Clock()
+    generate(streamer=clock)
+    return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(clock.times[1:]))

@@ -14,15 +14,19 @@ from tests.accuracy import assert_accurate, widen
 class Rewritten:
     """A backend that runs the rewritten graph as it is. It is far quicker than Inductor, and hides no mistake."""
 
-    def __init__(self):
-        self.report, self.graphs = Report(), []
+    def __init__(self, **options):
+        self.options, self.report, self.graphs = Options(**options), Report(), []
 
-    def __call__(self, module, _inputs):
-        self.report.add(patterns.rewrite(module, Options()))
+    def __call__(self, module, _inputs, **_mode):
+        self.report.add(patterns.rewrite(module, self.options))
         module.graph.lint()
         module.recompile()
         self.graphs.append(module.graph)
         return module.forward
+
+    def __deepcopy__(self, memo):
+        """`generate` copies its settings, the backend among them."""
+        return self
 
     def calls(self, name):
         return [node for graph in self.graphs for node in graph.nodes if f".{name}." in str(node.target)]

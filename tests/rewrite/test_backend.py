@@ -97,7 +97,7 @@ def test_the_users_own_pass_still_runs(inputs):
         ({"disable": "norm"}, "must be a list"),
         ({"disabel": []}, "'disabel' is neither"),
         ({"mode": "fastest"}, "mode=fastest"),
-        ({"skip_padding": True}, "skip_padding is not available"),
+        ({"skip_padding": "no"}, "must be True or False"),
     ],
 )
 def test_bad_options(inputs, options, message):

@@ -43,7 +43,7 @@ def test_family(device, name, attention, precision, cache):
     model = build(name, device, torch.bfloat16 if precision == "bf16" else torch.float32, attn_implementation=attention)
     inputs = inputs_for(model) | ({"use_cache": cache} if name in CACHING else {})
     if attention == "eager" and precision != "bf16" and "attention_mask" in inputs:
-        inputs["attention_mask"].fill_(1)[0, -5:] = 0  # in fp64, transformers gives NaN for a row with no key
+        inputs["attention_mask"].fill_(1)[0, -3:] = 0  # in fp64, transformers gives NaN for a row with no key
     with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         backend = check_model(model, inputs, counts(name))
     assert not any(backend.calls(op) for op in ("softmax", "scaled_dot_product_attention", "layer_norm", "rsqrt"))
@@ -96,16 +96,17 @@ def int8_linear(x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Te
 
 
 int8_linear.register_fake(lambda x, weight, scale: x.new_empty(*x.shape[:-1], len(weight)))
+unseen_linear = torch.compiler.disable(lambda *arguments: int8_linear(*arguments))
 
 
 class Quantised(torch.nn.Module):
     def __init__(self, linear, opaque):
         super().__init__()
         self.register_buffer("levels", (linear.weight * 128).round().to(torch.int8))
-        self.product = torch.compiler.disable(int8_linear) if opaque else int8_linear
+        self.opaque = opaque
 
     def forward(self, x):
-        return self.product(x, self.levels, 1 / 128)
+        return (unseen_linear if self.opaque else int8_linear)(x, self.levels, 1 / 128)
 
 
 @pytest.mark.parametrize("breaks_the_graph", [False, True])

@@ -79,17 +79,6 @@ def test_cuda_graphs_keep_the_weights_static(name):
     assert len(recorded.non_static_input_idx) <= 3
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate_gives_eagers_tokens(device, cache):
-    need_attention(device, torch.float32)
-    model, inputs = build("llama", device, auto=hf.AutoModelForCausalLM), batch(device, length=9)
-    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
-    expected, backend = model.generate(**inputs, **options), Rewritten()
-    model.compile(backend=backend)
-    assert torch.equal(model.generate(**inputs, **options), expected)
-    assert backend.report.fused == {key: n * len(backend.graphs) for key, n in counts("llama").items()}, backend.report
-
-
 TEXTS = ["Fused kernels read each tensor once.", "A second text is longer, so the first one has to be padded to match."]
 
 

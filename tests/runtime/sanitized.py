@@ -6,6 +6,8 @@ import fusedops
 from fusedops import _native
 from tests.tensors import offsets, runs_attention
 
+ops = torch.ops.fusedops
+
 
 def make(*shape, dtype=torch.float16):
     return torch.randn(shape).to("cuda", dtype)
@@ -19,6 +21,13 @@ def main():
             q, k, packed = (make(*shape, dim, dtype=dtype) for shape in [(1, 2, 131), (1, 1, 203), (210, 2)])
             fusedops.attention(q, k, k, mask, causal=True)
             fusedops.attention(q, k, k, bias=make(131, 203))
+            fusedops.attention(q[:, :, :3], k, k, mask[:, :, :3], bias=make(3, 203))
+            for sample_ends in (ends, bad):
+                packing = sample_ends, torch.arange(-5, 205).cuda()
+                plan = ops._packed_attention_plan(mask[..., :131].expand(3, -1, -1, -1), *packing, -9, 9)
+                ops._packed_attention(
+                    packed, packed, packed, *packing, 131, None, 0.0, -9, 9, *plan, make(131, 131), None
+                )
             for query_ends, key_ends in [(ends, ends), (ends, bad)]:
                 fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, 131, 131)
             fusedops.attention_varlen(packed, packed, packed, bad, ends, 131, 131)
@@ -28,12 +37,17 @@ def main():
         fusedops.add_layer_norm(make(5, width), make(5, width), make(width), make(width))
     for pairs in (16, 5):
         fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
+    new, table, caches, slots = make(2, 3, 1, 40), make(1, 1, 1, 16), make(2, 2, 3, 5, 40), torch.tensor([4]).cuda()
+    ops._cache_rotary(new, new, new, *caches, slots, table, table, False, False, new.dtype, make(40), make(40))
+    for rows in (3, 11):
+        ops._sibling_linear(make(rows, 72), make(21, 72), make(21), make(5, 72), None, gain=make(72))
     # racecheck crashes in the kernels that cuBLAS picks for aligned 16-bit products, so those go to our GEMM only.
     depth = 72 if _native.Card.of_device(0).arch == 90 else 71
     for rows, columns in [(70, 136), (70, 133), (2200, 2056)]:
         x, weight = make(rows, depth), make(columns, depth)
         fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
         fusedops.gated_linear(x, weight, weight)
+        ops._sibling_linear(x, weight, make(columns), make(40, depth), None)
     torch.cuda.synchronize()
     print("finished")
 

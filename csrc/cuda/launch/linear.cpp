@@ -55,12 +55,13 @@ bool reads_whole_runs(const LinearProblem& problem) {
          is_aligned(problem.up_weight, kWidestRun);
 }
 
-// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows.
+// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows and blocks.
 bool suits_few_rows(const LinearGroup& group, const Card& card) {
   const int kMaxNormalisedRows = tune("TUNE_NORMROWS", 4);
   const LinearProblem& problem = group.parts[0];
   const bool normalises = group.gain.dtype != Dtype::kNone;
   if (normalises && (group.gain.dtype != problem.x.dtype || !is_aligned(group.gain, kWidestRun))) return false;
+  if (normalises && group.tiles(FewRowsParams::kBlockColumns) > 8 * card.processors) return false;
   return problem.epilogue.rows <= (normalises ? kMaxNormalisedRows : FewRowsParams::kMaxRows) &&
          (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) && !problem.weight_transposed &&
          problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);

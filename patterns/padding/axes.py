@@ -1,0 +1,169 @@
+"""Proves that an op is per-token, by following the axes that run over tokens from its result to its operands.
+
+Axes count from the last, as broadcasting aligns them.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from fusedops.ops.registry import ops
+from fusedops.patterns.nodes import CASTS, PERMUTATIONS, RESHAPES, arguments, aten, calls, first, is_tensor, permutation
+from fusedops.patterns.writes import is_pure
+
+# (the batch's axis, the length's axis), or the one axis that runs over both
+Axes = tuple[int, ...]
+
+REGROUPINGS = (*RESHAPES, aten.squeeze, aten.unsqueeze)
+UNTAGGED_POINTWISE = (
+    *CASTS,
+    *(aten.clone, aten.contiguous, aten.detach, aten.alias, aten.dropout, aten.masked_fill, aten.where, aten.expand),
+    *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.hardtanh, aten.rsub, aten.zeros_like),
+    *(aten.__and__, aten.__or__, aten.ones_like, aten.full_like, operator.getitem),
+)
+# Ops that work along the last axis, and the arguments of theirs that have rows.
+ROW_WISE = {
+    aten.linear: ("input",),
+    aten.addmm: ("self", "mat1"),
+    aten.mm: ("self",),
+    aten.matmul: ("self",),
+    aten.layer_norm: ("input",),
+    aten.rms_norm: ("input",),
+    ops._norm: ("x", "residual"),
+    ops._add_norm: ("x", "residual"),
+    ops._linear: ("x", "residual"),
+    ops._sibling_linear: ("x",),
+    ops._rotary: ("q", "k", "cos", "sin"),
+}
+# Ops that touch only the axes in their `dim` argument, and may add or drop those.
+ALONG_DIM = (
+    *(aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind),
+    *(aten.cat, aten.stack, aten.repeat_interleave, aten.glu, aten.softmax, aten.log_softmax, aten.cumsum),
+    *(aten.mean, aten.sum, aten.var, aten.amax, aten.amin, aten.argmax, aten.linalg_vector_norm),
+)
+
+
+def shape_of(node: Node) -> tuple[Any, ...]:
+    """Of an op with several results, the first one's."""
+    return tuple(next(leaf for leaf in tree_leaves(node.meta["val"]) if isinstance(leaf, Tensor)).shape)
+
+
+def has_tensors(node: Node) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(node.meta.get("val")))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return statically_known_true(a == b)
+
+
+def sole_piece(node: Node) -> Node | None:
+    """The one tensor of a `cat` whose others are empty, as on a cache's first step."""
+    pieces = (
+        [piece for piece in first(node) if not _equal(math.prod(shape_of(piece)), 0)] if calls(node, aten.cat) else []
+    )
+    return pieces[0] if len(pieces) == 1 else None
+
+
+def links(node: Node) -> dict[Node, dict[int, int]] | None:
+    """For each operand with rows: along which axes the op is independent, as the result's axis to the operand's."""
+    if not is_pure(node) or not has_tensors(node):
+        return None
+    rank = len(shape_of(node))
+    alike = {axis: axis for axis in range(-rank, 0)}
+    operands = [operand for operand in node.all_input_nodes if has_tensors(operand)]
+    if piece := sole_piece(node):
+        return {piece: alike}
+    if calls(node, *UNTAGGED_POINTWISE) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return dict.fromkeys(operands, alike)
+    if calls(node, *PERMUTATIONS):
+        return {first(node): {axis - rank: source - rank for axis, source in enumerate(permutation(node))}}
+    if calls(node, aten.embedding):
+        return {node.args[1]: {axis: axis + 1 for axis in range(-rank, -1)}}
+    if calls(node, *ROW_WISE):
+        return _row_links(node, rank)
+    return _dim_links(node, rank, operands) if calls(node, *ALONG_DIM) else None
+
+
+def _row_links(node: Node, rank: int) -> dict[Node, dict[int, int]] | None:
+    named = arguments(node)
+    rows = [named.pop(name) for name in ROW_WISE[node.target.overloadpacket]]  # type: ignore[union-attr]
+    shared = [operand for operand in named.values() if is_tensor(operand)]
+    matrix = 2 if calls(node, aten.linear, aten.matmul) else None
+    if any(operand in rows for operand in shared) or (matrix and len(shape_of(shared[0])) != matrix):
+        return None
+    width = len(named.get("normalized_shape", [0]))
+    return {operand: {axis: axis for axis in range(-rank, -width)} for operand in rows if operand is not None}
+
+
+def _dim_links(node: Node, rank: int, operands: list[Node]) -> dict[Node, dict[int, int]] | None:
+    dims, before = arguments(node).get("dim"), len(shape_of(operands[0]))
+    dims = [dims] if isinstance(dims, int) else dims
+    joins = calls(node, aten.cat, aten.stack)
+    if not dims or (len(operands) > 1 and not joins) or any(len(shape_of(x)) != before for x in operands) or not before:
+        return None
+    touched = {dim % max(rank, before) for dim in dims}
+    after, kept = (
+        [axis - n for axis in range(n) if n < max(rank, before) or axis not in touched] for n in (rank, before)
+    )
+    return {operand: dict(zip(after, kept, strict=True)) for operand in operands}
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: Any
+    length: Any
+
+    def heads_axes(self) -> Axes:
+        """Of [batch, heads, tokens, dim]. A batch of one needs no axis."""
+        return (-2,) if _equal(self.samples, 1) else (-4, -2)
+
+    def sizes(self, axes: Axes) -> tuple[Any, ...]:
+        return (self.samples, self.length) if len(axes) == 2 else (self.samples * self.length,)
+
+    def spans(self, node: Node, axes: Axes) -> bool:
+        """Whether the tensor has every token, rather than being broadcast over some."""
+        shape = shape_of(node)
+        return all(
+            -axis <= len(shape) and _equal(shape[axis], size) for axis, size in zip(axes, self.sizes(axes), strict=True)
+        )
+
+    def operand_axes(self, node: Node, axes: Axes) -> dict[Node, Axes] | None:
+        """Where each operand has the tokens that the result has at `axes`. None if the op mixes or moves tokens."""
+        if calls(node, *REGROUPINGS):
+            moved = self._regrouped(axes, shape_of(node), shape_of(first(node)))
+            return {first(node): moved} if moved else None
+        found = links(node)
+        if found is None or any(axis not in link for link in found.values() for axis in axes):
+            return None
+        return {operand: tuple(link[axis] for axis in axes) for operand, link in found.items()}
+
+    def result_axes(self, node: Node, operand: Node, axes: Axes) -> Axes | None:
+        """The other way round."""
+        if calls(node, *REGROUPINGS):
+            return self._regrouped(axes, shape_of(operand), shape_of(node))
+        back = {source: axis for axis, source in (links(node) or {}).get(operand, {}).items()}
+        return tuple(back[axis] for axis in axes) if all(axis in back for axis in axes) else None
+
+    def _regrouped(self, axes: Axes, old: tuple[Any, ...], new: tuple[Any, ...]) -> Axes | None:
+        """A reshape keeps, for each index, how many elements one step of it passes."""
+
+        def find(size: Any, step: Any) -> list[int]:
+            fitting = (axis for axis in range(-len(new), 0) if _equal(new[axis], size))
+            return [axis for axis in fitting if _equal(math.prod(new[axis:][1:]), step)][-1:]
+
+        if any(-axis > len(old) for axis in axes):
+            return None
+        token_step = math.prod(old[axes[-1] :][1:])
+        sample_step = math.prod(old[axes[0] :][1:]) if len(axes) == 2 else token_step * self.length
+        apart = [*find(self.samples, sample_step), *find(self.length, token_step)]
+        if len(apart) == 2 and not _equal(self.samples, 1):
+            return tuple(apart)
+        merged = find(self.samples * self.length, token_step) if _equal(sample_step, token_step * self.length) else []
+        return tuple(merged) or None

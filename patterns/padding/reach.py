@@ -1,0 +1,154 @@
+"""Follows the results of the packed attentions through the graph, and proves that nothing needs the skipped rows.
+
+A skipped row holds zeros where eager holds a value. Padding again around an op that mixes tokens would therefore change
+the real ones, so such an op turns the whole graph down.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.fx import Graph, Node
+
+from fusedops.ops.registry import ops
+from fusedops.patterns.nodes import RESHAPES, arguments, aten, calls, first, is_cast, is_written, number, operands, same
+from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, links, shape_of
+from fusedops.patterns.padding.mask import Flags, key_padding
+from fusedops.patterns.refusal import Refusal
+
+READS_NO_VALUES = (aten.sym_size, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
+SELECTIONS = (aten.slice, aten.narrow, aten.select, aten.index_select)
+
+
+@dataclass
+class Reach:
+    batch: Batch
+    attentions: Collection[Node]  # in order
+
+    packed: dict[Node, Axes] = field(default_factory=dict)  # these run on packed rows
+    readers: list[Node] = field(default_factory=list)  # these read one of them, padded again
+    fills: dict[Node, float] = field(default_factory=dict)  # what eager has in the skipped rows, where that is known
+    also_kept: list[Flags | int] = field(default_factory=list)  # tokens, or a position, that some reader needs
+
+    # Padded results whose rows are each either right or skipped, with the node that last moved their rows.
+    _loose: dict[Node, Node] = field(default_factory=dict)
+
+    def follow(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            reached = [x for x in node.all_input_nodes if x in self.packed or x in self._loose]
+            if node in self.attentions:
+                self._take_attention(node, reached)
+            elif not reached or self._take_per_token(node, reached):
+                continue
+            elif node.op == "output" or self._ignores_skipped_rows(node, reached) or self._take_loose(node, reached):
+                self.readers.append(node)
+            else:
+                name = str(getattr(node.target, "overloadpacket", node.target)).rpartition(".")[2]
+                raise Refusal(
+                    f"`{name}` may read padded rows", "mask its input, or move it out of the compiled code", node
+                )
+
+    def _take_attention(self, node: Node, reached: list[Node]) -> None:
+        axes, empty_rows = self.batch.heads_axes(), arguments(node)["empty_rows"]
+        fits = all(x is empty_rows or (x in node.args[:3] and self.packed.get(x) == axes) for x in reached)
+        if not fits or is_written(node, *node.all_input_nodes):
+            raise Refusal("an attention's inputs are not plain rows of tokens", at=node)
+        self.packed[node] = axes
+
+    def _take_per_token(self, node: Node, reached: list[Node]) -> bool:
+        if any(x in self._loose for x in reached) or not has_tensors(node) or is_written(node, *reached):
+            return False
+        axes = self.batch.result_axes(node, reached[0], self.packed[reached[0]])
+        wanted = axes and self.batch.spans(node, axes) and self.batch.operand_axes(node, axes)
+        if not axes or not wanted or any(wanted.get(x) != self.packed[x] for x in reached):
+            return False
+        self.packed[node] = axes
+        return True
+
+    def _ignores_skipped_rows(self, node: Node, reached: list[Node]) -> bool:
+        if is_written(*reached):
+            return False
+        if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node):
+            return True
+        if calls(node, aten.cross_entropy_loss):  # by convention, the labels of padded rows are ignored
+            return reached == [first(node)] and len(shape_of(first(node))) == 2 and self._has_rows(first(node))
+        if any(x in self._loose for x in reached):
+            return False
+        if calls(node, ops._attention):
+            return self._is_cross_attention(node, reached)
+        return self._picks_one_position(node) or all(map(self._is_masked, reached))
+
+    def _is_cross_attention(self, node: Node, reached: list[Node]) -> bool:
+        """Keys that its own mask hides can hold anything finite."""
+        padding, axes = key_padding(node), self.batch.heads_axes()
+        keys_only = all(x in node.args[1:3] and x is not first(node) and self.packed[x] == axes for x in reached)
+        return keys_only and padding is not None and self._keep(padding[1])
+
+    def _picks_one_position(self, node: Node) -> bool:
+        if not calls(node, aten.select, aten.slice):
+            return False
+        named, shape, axes = arguments(node), shape_of(first(node)), self.packed[first(node)]
+        if named["dim"] % len(shape) - len(shape) != axes[-1] or not same(shape[axes[-1]], self.batch.length):
+            return False
+        position = named["index"] if calls(node, aten.select) else named["start"] or 0
+        if not isinstance(position, int) or not (calls(node, aten.select) or shape_of(node)[axes[-1]] == 1):
+            return False
+        self.also_kept.append(position)
+        return True
+
+    def _is_masked(self, result: Node) -> bool:
+        """Whether eager too has one constant in the padded rows, as before a masked mean or maximum."""
+        node = result
+        while is_cast(node) and first(node) in self.packed:
+            node = first(node)
+        options = [(weight, True, 0.0) for _, weight in operands(node, aten.mul)]
+        if calls(node, aten.masked_fill):
+            options = [(node.args[1], False, number(node.args[2]))]
+        elif calls(node, aten.where) and len(node.args) == 3:
+            options = [(first(node), True, number(node.args[2])), (first(node), False, number(node.args[1]))]
+        for mask, truth, fill in options:
+            known = fill is not None and isinstance(mask, Node) and has_tensors(mask) and mask not in self.packed
+            if known and (flags := Flags.of(mask, self.packed[node], self.batch, truth)) and self._keep(flags):
+                self.fills[result] = fill
+                return True
+        return False
+
+    def _keep(self, flags: Flags) -> bool:
+        """Whatever these flags show is computed, so it does not matter whether they are the padding mask."""
+        ready = flags.source < next(iter(self.attentions))
+        self.also_kept += [flags] if ready else []
+        return ready
+
+    def _has_rows(self, node: Node) -> bool:
+        return node in self._loose or -1 not in self.packed[node]
+
+    def _take_loose(self, node: Node, reached: list[Node]) -> bool:
+        """Ops that pick rows, and then ops on each row by itself, as in a classification head or before a loss."""
+        origins = {self._loose.get(x, x) for x in reached}
+        if not has_tensors(node) or len(origins) > 1 or not all(map(self._has_rows, reached)) or is_written(*reached):
+            return False
+        if reached == node.all_input_nodes[:1] and _moves_whole_rows(node):
+            self._loose[node] = node
+            return True
+        found, rank = links(node) or {}, len(shape_of(node))
+        rows = {axis: axis for axis in range(-rank, -1)}
+        if not all(len(shape_of(x)) == rank and x in found and rows.items() <= found[x].items() for x in reached):
+            return False
+        self._loose[node] = origins.pop()
+        return True
+
+
+def _is_for_empty_rows(node: Node) -> bool:
+    """The mean of V that an attention gives a query with no key."""
+    readers = [reader for user in node.users for reader in (user.users if calls(user, aten.full_like) else [user])]
+    only_that = (
+        calls(x, ops._attention) and x.args[-1] in (node, *node.users) and node not in x.args[:-1] for x in readers
+    )
+    return calls(node, aten.mean) and all(only_that)
+
+
+def _moves_whole_rows(node: Node) -> bool:
+    if not calls(node, *SELECTIONS, *RESHAPES, aten.squeeze, aten.unsqueeze, aten.index):
+        return False
+    before, after, named = shape_of(first(node)), shape_of(node), arguments(node)
+    along_rows = not calls(node, *SELECTIONS) or named["dim"] % len(before) != len(before) - 1
+    return along_rows and len(named.get("indices", ())) < len(before) and bool(after) and same(before[-1], after[-1])

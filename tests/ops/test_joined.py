@@ -1,0 +1,115 @@
+"""The private ops that take in their neighbours, each against its parts done one after another."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests import reference
+from tests.accuracy import assert_accurate, check_op, widen
+from tests.tensors import LAYOUTS, need_attention, offsets, random
+
+ops = torch.ops.fusedops
+
+
+@pytest.fixture
+def make(device, dtype):
+    return partial(random, device=device, dtype=dtype)
+
+
+def compare(actual, plain, *inputs):
+    assert_accurate(actual, plain(*inputs), plain(*widen(inputs)))
+
+
+def normalised(x, gain):
+    return (
+        x
+        if gain is None
+        else reference.rms_norm(x, gain.to(torch.promote_types(gain.dtype, torch.float32)) + 1, eps=0.1)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 9, 16])
+@pytest.mark.parametrize(("depth", "columns"), [(8, 1), (72, 17), (2048, 100), (2312, 48), (264, 4500)])
+def test_few_rows(make, rows, depth, columns):
+    x, weight, up = make(rows, depth), *(make(columns, depth, scale=depth**-0.5) for _ in range(2))
+    check_op("linear", x, weight, make(columns), activation="gelu", residual=make(rows, columns))
+    check_op("linear", x, weight)
+    check_op("gated_linear", x, weight, up)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16, 17, 300, 9000])
+@pytest.mark.parametrize("columns", [(136, 40, 264), (256, 7), (512, 512, 512)])
+@pytest.mark.parametrize("has_gain", [False, True])
+def test_siblings(make, rows, columns, has_gain):
+    def plain(x, gain, *parameters):
+        return [reference.linear(normalised(x, gain), *parameters[i : i + 2]) for i in range(0, len(parameters), 2)]
+
+    x, gain = make(rows, 200), make(200) if has_gain else None
+    parameters = [
+        each for i, n in enumerate(columns) for each in (make(n, 200, scale=0.1), None if i == 1 else make(n))
+    ]
+    actual = ops._sibling_linear(x, *parameters, gain=gain, eps=0.1, gain_offset=1.0)
+    compare(actual[: len(columns)], plain, x, gain, *parameters)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 70])
+@pytest.mark.parametrize("layout", ["dense", "sliced", "off alignment"])
+def test_a_linear_with_the_norm_before_and_the_residual_after(make, rows, layout):
+    def plain(x, gain, weight, up, residual):
+        return reference.gated_linear(normalised(x, gain), weight, up) + residual
+
+    inputs = make(rows, 1, 576), make(576), make(40, 576, scale=0.05), make(40, 576, scale=0.05), make(rows, 1, 40)
+    x, gain, weight, up, residual = map(LAYOUTS[layout], inputs)
+    compare(ops._linear(x, weight, None, "silu", up, None, residual, gain, 0.1, 1.0), plain, *inputs)
+
+
+@pytest.mark.parametrize(("dim", "pairs"), [(128, 64), (64, 16), (22, 7), (1200, 520)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, pairs, interleaved):
+    def plain(q, k, cos, sin, q_gain, k_gain):
+        return reference.rotary(normalised(q, q_gain), normalised(k, k_gain), cos, sin, interleaved)
+
+    q, k, v = (make(2, 5, heads, dim).transpose(1, 2) for heads in (3, 2, 2))
+    tables, gains = (make(2, 1, 5, pairs), make(2, 1, 5, pairs)), (make(dim), make(dim))
+    turned = ops._rotary(q, k, *tables, interleaved, False, dtype, dtype, *gains, 0.1, 1.0)
+    compare(turned, plain, q, k, *tables, *gains)
+
+    caches, slots = [make(2, 2, 9, dim) for _ in "kv"], torch.tensor([8, 2, 3, 0, 5], device=device)
+    wanted = [cache.index_copy(2, slots, new) for cache, new in zip(caches, (turned[1], v), strict=True)]
+    result = ops._cache_rotary(q, k, v, *caches, slots, *tables, interleaved, False, dtype, *gains, 0.1, 1.0)
+    torch.testing.assert_close([result, *caches], [turned[0], *wanted])
+    assert torch.equal(caches[1], wanted[1])
+
+
+@pytest.mark.parametrize("slot", [-1, 9])
+def test_a_slot_outside_the_cache_is_an_error(slot):
+    x, caches = torch.ones(1, 1, 1, 2), torch.zeros(2, 1, 1, 9, 2)
+    with pytest.raises(ValueError, match=f"index {slot} is out of bounds for a cache of 9 tokens"):
+        ops._cache_rotary(x, x, x, *caches, torch.tensor([slot]), x, x, False, True, x.dtype)
+    assert not caches.any()
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    ("window", "by_query", "biased"), [(None, False, False), (70, False, True), (None, True, False)]
+)
+def test_packed_rows_keep_their_positions(make, device, dtype, dim, window, by_query, biased):
+    need_attention(device, dtype)
+    length = 400
+    kept = torch.rand(4, length, device=device) > 0.3
+    kept[0, 130:], kept[1, 1:250], kept[2], kept[3] = False, False, False, True
+    mask = torch.rand(4, 1, length if by_query else 1, length, device=device) > 0.1
+    mask &= kept[:, None, None]
+    q, k, v = (make(4, heads, length, dim) for heads in (4, 2, 2))
+    bias = make(4, length, length) if biased else None
+
+    def plain(q, k, v, bias):
+        y = reference.attention(q, k, v, mask, window_left=window or -1, window_right=9 if window else -1, bias=bias)
+        return y.transpose(1, 2)[kept]
+
+    band = (-window, 9) if window else (None, None)
+    packing = offsets(kept.sum(1).tolist(), device), kept.nonzero()[:, 1].contiguous()
+    plan = ops._packed_attention_plan(mask, *packing, *band)
+    rows = (x.transpose(1, 2)[kept] for x in (q, k, v))
+    compare(ops._packed_attention(*rows, *packing, length, None, 0.0, *band, *plan, bias, None), plain, q, k, v, bias)
