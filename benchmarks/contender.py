@@ -55,7 +55,8 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, cache: 
     model, inputs = workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
     step = _make_step(workload, SETTINGS[setting], model, inputs)
     if workload.job == "decode":
-        _timer, _gpu_timer = partial(token_milliseconds, step), partial(gpu_milliseconds_a_token, step)
+        _timer = partial(token_milliseconds, step)
+        _gpu_timer = partial(gpu_milliseconds_a_token, step) if SETTINGS[setting].backend else None
     else:
         _timer = partial(round_milliseconds, step, device)
 

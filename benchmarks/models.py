@@ -11,9 +11,10 @@ import torch
 
 from benchmarks import contender
 from benchmarks.result import Result
-from fusedops.cli.measure import median_of_turns
+from fusedops.cli.measure import ROUNDS, median_of_turns
 
 FP32_ERROR = 1e-5  # eager is its own reference in fp32, so it cannot set the bound there
+DECODING_ROUNDS = 3  # each is already a median over many tokens
 LOSS_ERROR = 2.0**-7  # one step of bf16
 
 
@@ -41,12 +42,13 @@ def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.d
         for name in names:
             facts = {s: pending[name, s].result() for s in settings if (name, s) not in failures}
             errors = {setting: fact["error"] for setting, fact in facts.items()}
+            rounds = DECODING_ROUNDS if name.startswith("decode") else ROUNDS
             floor = LOSS_ERROR if name.startswith("train") else FP32_ERROR
             yield Result(
                 suite="models",
                 case=name,
                 unit="ms",
-                times=median_of_turns({setting: partial(time_round, (name, setting)) for setting in facts}),
+                times=median_of_turns({setting: partial(time_round, (name, setting)) for setting in facts}, rounds),
                 errors=errors,
                 allowed_error=2 * errors.get("eager", 0.0) + floor,
                 notes={

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-NEW_TOKENS = 128
+NEW_TOKENS = 64
 
 
 def llama_1b() -> Any:

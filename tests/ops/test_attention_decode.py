@@ -45,9 +45,7 @@ def test_layouts(qkv, layout):
     check(*map(LAYOUTS[layout], qkv(2, 90)))
 
 
-def test_a_masked_key_is_never_read(qkv, device, dtype):
-    if device == "cuda" and dtype == torch.float32:
-        pytest.skip("fp32 runs on the tiled kernel, which skips whole tiles")
+def test_a_masked_key_is_never_read(qkv, device):
     q, k, v = qkv(1, 900)
     mask = torch.rand(2, 1, 1, 900, device=device) > 0.5
     spoiled = (x.masked_fill(~mask.mT, math.nan) for x in (k, v))

@@ -40,6 +40,8 @@ def check_model(model, inputs, wanted):
 @pytest.mark.parametrize(("name", "attention", "precision", "cache"), CASES)
 def test_family(device, name, attention, precision, cache):
     need_attention(device, torch.bfloat16)
+    if cache and name in ("t5", "whisper") and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot trace the making of an encoder-decoder cache, with any backend")
     model = build(name, device, torch.bfloat16 if precision == "bf16" else torch.float32, attn_implementation=attention)
     inputs = inputs_for(model) | ({"use_cache": cache} if name in CACHING else {})
     if attention == "eager" and precision != "bf16" and "attention_mask" in inputs:

@@ -144,7 +144,7 @@ def test_pooled_outputs_logits_and_losses_are_unchanged(device, name, auto, resu
     need_attention(device, torch.float32)
     model = build(name, device, auto=auto)
     model.loss_type = model.loss_type or "ForCausalLM"  # GPT-2 has none, and says so in a way that breaks the graph
-    inputs = inputs_for(model)
+    inputs = inputs_for(model) | {"use_cache": False}
     padded = inputs["attention_mask"] == 0
     inputs["input_ids"] = inputs["input_ids"].masked_fill(padded, model.config.pad_token_id)
     if result == "loss":

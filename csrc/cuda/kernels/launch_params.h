@@ -46,11 +46,10 @@ struct HopperLinearParams {
 
 struct FewRowsParams {
   static constexpr int kMaxRows = 16;
-  static constexpr int kBlockColumns = 16;
-  static constexpr int kResidentThreads = 512;  // on one processor
+  static constexpr int kTileColumns = 16;
 
   LinearGroup group;
-  int prefetching_blocks, prefetch_bytes;  // the first blocks send this much of each row of weights to L2 at once
+  int tiles;
 };
 
 // A tile is 8 rows, each one query of one head of a group. With several splits of the keys, a second kernel merges

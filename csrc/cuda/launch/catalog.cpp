@@ -67,6 +67,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 160, false, plain);
   add(narrow, 256, false, planned);
   add(kFloat, 64, true, planned);
+  add(kFloat, 128, false, decoding);
   add(kFloat, 256, false, packed);
 
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "cuda/launch/launch.h"
 
 namespace fusedops::cuda {
@@ -13,22 +11,18 @@ int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.h
 // As many as have room in the registers for a chunk of K and V, with two blocks on a processor.
 int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
 
-// Enough to fill the card, while each warp still has a chunk. A card that is over half full is not worth the merge.
+// Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge.
 int splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
-  const char* t = std::getenv("TUNE_SPLITS");
-  if (t) return std::atoi(t);
   constexpr int kMaxSplits = 32;
   const int span = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1 -
                    problem.first_visible_key(problem.whole(), 0);
-  const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem));
+  const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem) * 2);
   return 2 * tiles > card.processors ? 1 : lesser<int>(2 * card.processors / tiles, lesser(rounds, kMaxSplits));
 }
 
 }  // namespace
 
-bool suits_decode(const AttentionProblem& problem) {
-  return problem.decodes(DecodeParams::kMaxQueries) && problem.q.dtype != Dtype::kFloat32 && problem.plan.heads <= 1;
-}
+bool suits_decode(const AttentionProblem& problem) { return problem.decodes(DecodeParams::kMaxQueries); }
 
 Variant decode_variant(const AttentionProblem& problem) {
   return {kDecode,

@@ -1,5 +1,6 @@
 #include <algorithm>
-#include <cstdlib>
+#include <set>
+#include <tuple>
 
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
@@ -22,11 +23,6 @@ constexpr Tile kSmall = {64, 128, true, 1}, kPingPong = {128, 128, true, 2}, kSh
 
 bool is_gated(const LinearProblem& problem) { return problem.up_weight.dtype != Dtype::kNone; }
 
-int tune(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
-
 Index cluster_tiles(const LinearGroup& group, Tile tile) {
   const LinearProblem& problem = group.parts[0];
   return ceil_div<Index>(problem.epilogue.rows, tile.rows * tile.cluster) *
@@ -37,10 +33,14 @@ Index cluster_tiles(const LinearGroup& group, Tile tile) {
 // small that the tile which moves the fewest bytes wins. A gate halves that share, and a residual's loads need hiding.
 Tile tile_for(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  if (int forced = tune("TUNE_TILE", 0)) return forced == 1 ? kSmall : forced == 2 ? kPingPong : kShared;
-  if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(group, kPingPong) < card.processors) return kSmall;
+  if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(group, kSmall) <= card.processors) return kSmall;
   const bool is_long = problem.depth >= (is_gated(problem) ? 1024 : 2048);
-  return is_long && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
+  // The large tile's last wave may leave much of the card idle, which costs more than the bytes that it saves.
+  const auto waves = [&](Tile tile) {
+    return ceil_div<Index>(cluster_tiles(group, tile), card.processors / tile.cluster);
+  };
+  const bool is_even = 2 * waves(kShared) * 20 <= waves(kPingPong) * 21;
+  return is_long && is_even && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
 }
 
 template <class Test>
@@ -55,14 +55,16 @@ bool reads_whole_runs(const LinearProblem& problem) {
          is_aligned(problem.up_weight, kWidestRun);
 }
 
-// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows and blocks.
+// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows.
+constexpr int kMaxNormalisedRows = 4, kNormalisedBytes = 32 << 10;
+
 bool suits_few_rows(const LinearGroup& group, const Card& card) {
-  const int kMaxNormalisedRows = tune("TUNE_NORMROWS", 4);
   const LinearProblem& problem = group.parts[0];
-  const bool normalises = group.gain.dtype != Dtype::kNone;
-  if (normalises && (group.gain.dtype != problem.x.dtype || !is_aligned(group.gain, kWidestRun))) return false;
-  if (normalises && group.tiles(FewRowsParams::kBlockColumns) > 8 * card.processors) return false;
-  return problem.epilogue.rows <= (normalises ? kMaxNormalisedRows : FewRowsParams::kMaxRows) &&
+  const Index rows = problem.epilogue.rows;
+  const bool norm_fits = group.gain.dtype == problem.x.dtype && is_aligned(group.gain, kWidestRun) &&
+                         rows <= kMaxNormalisedRows &&
+                         rows * problem.depth * size_of(problem.x.dtype) <= kNormalisedBytes;
+  return rows <= FewRowsParams::kMaxRows && (group.gain.dtype == Dtype::kNone || norm_fits) &&
          (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) && !problem.weight_transposed &&
          problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);
 }
@@ -74,9 +76,11 @@ bool suits_hopper(const LinearGroup& group, const Card& card) {
   const bool gains = group.count > 1 || first.activation != Activation::kNone || is_gated(problem) ||
                      first.residual.dtype != Dtype::kNone;
   if (!gains || !card.has_wgmma() || group.gain.dtype != Dtype::kNone || first.rows > kMaxRows) return false;
-  // With few tiles and a long product, the library does better by splitting the depth.
-  if (problem.depth > 1024 && 2 * cluster_tiles(group, kSmall) <= card.processors && !tune("TUNE_TILE", 0))
-    return false;
+  // With few tiles and a long product, the library does better by splitting the depth. Siblings still gain by their
+  // one launch, until each is so large that the library's slightly faster product counts for more.
+  constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
+  if (group.count == 1 && problem.depth > 1024 && 2 * cluster_tiles(group, kSmall) <= card.processors) return false;
+  if (group.count > 1 && first.rows * problem.depth >= kLargeProduct / group.tiles(1)) return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
     return reads_whole_runs(part) && is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 &&
@@ -84,30 +88,22 @@ bool suits_hopper(const LinearGroup& group, const Card& card) {
   });
 }
 
-// With about one block a processor, each needs more warps to keep enough loads in flight.
-Variant few_rows_variant(const LinearGroup& group, const Card& card) {
+Variant few_rows_variant(const LinearGroup& group) {
   const LinearProblem& problem = group.parts[0];
-  const bool is_narrow = group.tiles(FewRowsParams::kBlockColumns) <= tune("TUNE_NARROW", 2) * card.processors;
+  const bool normalises = group.gain.dtype != Dtype::kNone;
   return {kFewRows,
-          is_narrow ? 256 : 128,
-          0,
+          8 * kWarpSize,
+          normalises ? kNormalisedBytes : 0,
           {{"kType", problem.x.dtype},
            {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
            {"kActivation", problem.epilogue.activation},
            {"kGated", is_gated(problem)},
-           {"kNormalises", group.gain.dtype != Dtype::kNone}}};
+           {"kNormalises", normalises}}};
 }
 
 void launch_few_rows(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
-  const int kL2Share = tune("TUNE_L2", 16) << 20;  // bytes of weights that may wait there
-  const LinearProblem& problem = group.parts[0];
-  const Variant variant = few_rows_variant(group, stream.card());
-  const int blocks = group.tiles(FewRowsParams::kBlockColumns);
-  const int resident = std::min(blocks, stream.card().processors * (FewRowsParams::kResidentThreads / variant.threads));
-  const int weight_rows = resident * FewRowsParams::kBlockColumns * (is_gated(problem) ? 2 : 1);
-  const int runs = std::min(problem.depth / kWidestRun, kL2Share / weight_rows / kWidestAccess);
-  const FewRowsParams params = {group, runs ? resident : 0, runs * kWidestAccess};
-  stream.launch(variant, blocks, &params, relatives);
+  const FewRowsParams params = {group, group.tiles(FewRowsParams::kTileColumns)};
+  stream.launch(few_rows_variant(group), std::min(params.tiles, 2 * stream.card().processors), &params, relatives);
 }
 
 Variant hopper_variant(const LinearGroup& group, const Card& card) {
@@ -164,10 +160,21 @@ int vector_for(const EpilogueProblem& problem) {
   return vector;
 }
 
+// Whether this thread has not yet met such a layer, whatever its rows. Listing the relatives costs more than a launch.
+bool is_new_layer(const LinearGroup& group, const Card& card) {
+  thread_local std::set<std::tuple<const Card*, Dtype, Dtype, Dtype, Dtype, Activation, int, int, bool>> seen;
+  const LinearProblem& first = group.parts[0];
+  const EpilogueProblem& after = first.epilogue;
+  return seen
+      .insert({&card, first.x.dtype, first.up_weight.dtype, after.bias.dtype, after.residual.dtype, after.activation,
+               first.depth, group.tiles(1), first.weight_transposed})
+      .second;
+}
+
 // What serves these weights at any number of rows, on our GEMMs or after the library's.
 std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
   std::vector<Variant> variants;
-  for (const Index rows : {1, 8, 16, 17, 1 << 20}) {
+  for (Index rows = 1; rows <= 1 << 20; rows += rows / 4 + 1) {
     for (LinearProblem& part : group.parts) part.epilogue.rows = rows;
     if (!takes_linear(group, card)) group.gain = {};
     EpilogueProblem after = group.parts[0].epilogue;
@@ -191,13 +198,13 @@ bool takes_linear(const LinearGroup& group, const Card& card) {
 }
 
 Variant linear_variant(const LinearGroup& group, const Card& card) {
-  return suits_few_rows(group, card) ? few_rows_variant(group, card) : hopper_variant(group, card);
+  return suits_few_rows(group, card) ? few_rows_variant(group) : hopper_variant(group, card);
 }
 
 bool try_linear(const LinearGroup& group, const Stream& stream) {
   const auto relatives = [&] { return relatives_of(group, stream.card()); };
   if (!takes_linear(group, stream.card())) {
-    if (group.parts[0].x.dtype != Dtype::kFloat32) stream.load(relatives());
+    if (is_new_layer(group, stream.card())) stream.load(relatives());
     return false;
   }
   (suits_few_rows(group, stream.card()) ? launch_few_rows : launch_hopper)(group, stream, relatives);

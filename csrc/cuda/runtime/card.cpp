@@ -44,7 +44,7 @@ Card query(int index) {
   constexpr int kCapturesEarlyLaunches = 12030;  // older drivers cannot record one in a CUDA graph
   int version = 0;
   driver.check(driver.get_version(&version), "reading the driver's version");
-  card.launches_early = card.arch >= 90 && version >= kCapturesEarlyLaunches && !std::getenv("TUNE_NOPDL");
+  card.launches_early = card.arch >= 90 && version >= kCapturesEarlyLaunches;
   return card;
 }
 

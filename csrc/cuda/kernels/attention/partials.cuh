@@ -41,15 +41,25 @@ struct Partial {
     const int step = kTileRows * row_words(problem);
     const float* first = tiles + row * row_words(problem);
     Partial total = {0.f, negative_infinity(), 0.f};
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) total.largest = fmaxf(total.largest, first[i * step + problem.head_dim]);
-    const float base = total.largest == negative_infinity() ? 0.f : total.largest;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const float* part = first + i * step;
-      const float shrink = fast_exp2((part[problem.head_dim] - base) * kLog2E);
-      total.output = fmaf(part[channel], shrink, total.output);
-      total.sum = fmaf(part[problem.head_dim + 1], shrink, total.sum);
+    constexpr int kAtOnce = 8;  // loaded together
+    for (int start = 0; start < count; start += kAtOnce) {
+      Partial parts[kAtOnce];
+      float largest = total.largest;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* part = first + (start + i) * step;
+        parts[i] = start + i < count ? Partial{part[channel], part[problem.head_dim], part[problem.head_dim + 1]}
+                                     : Partial{0.f, negative_infinity(), 0.f};
+        largest = fmaxf(largest, parts[i].largest);
+      }
+      const float base = largest == negative_infinity() ? 0.f : largest;
+      const auto shrink = [base](const Partial& part) { return fast_exp2((part.largest - base) * kLog2E); };
+      total = {total.output * shrink(total), largest, total.sum * shrink(total)};
+#pragma unroll
+      for (const Partial& part : parts) {
+        total.output = fmaf(part.output, shrink(part), total.output);
+        total.sum = fmaf(part.sum, shrink(part), total.sum);
+      }
     }
     return total;
   }

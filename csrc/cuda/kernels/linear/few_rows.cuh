@@ -1,5 +1,5 @@
-// Linear for up to 16 rows, at the speed at which the weights arrive. A block makes 16 columns, and its warps split the
-// depth.
+// Linear for up to 16 rows, at the speed at which the weights arrive. Each block stays on its multiprocessor and makes
+// tiles of 16 columns, with its warps splitting the depth.
 //
 // The weights are the tensor cores' A operand and x is B, both loaded straight into registers, 16 bytes a lane. That
 // deals out the depth in another order than the instruction's, which a sum does not mind if both operands agree.
@@ -18,128 +18,185 @@ using Scalar = Element<Config::kType>;
 constexpr int kRun = 8;  // elements in one load
 using Run = Vector<Config::kType, kRun>;
 
-constexpr int kWarps = Config::kThreads / kWarpSize, kColumns = FewRowsParams::kBlockColumns;
+constexpr int kWarps = Config::kThreads / kWarpSize, kColumns = FewRowsParams::kTileColumns;
 constexpr int kRowGroups = Config::kRows / 8, kMatrices = Config::kGated ? 2 : 1;
 constexpr int kStepDepth = kQuad * kRun;
 constexpr int kSteps = 8 / kMatrices;  // loaded together, which puts 16 loads a lane in flight
+constexpr int kRoundDepth = kWarps * kSteps * kStepDepth;
 
 using Sums = float[kMatrices][kRowGroups][4];
+using Weights = uint4[kSteps][kMatrices][2];
 
-FUSEDOPS_INLINE const Scalar* row_of(const Rows& matrix, Index row) {
-  return static_cast<const Scalar*>(matrix.data) + row * matrix.stride;
+FUSEDOPS_INLINE Scalar* row_of(const Rows& matrix, Index row) {
+  return static_cast<Scalar*>(matrix.data) + row * matrix.stride;
 }
 
-// A column past the last reads the last.
-FUSEDOPS_INLINE const Scalar* weights_of(const LinearProblem& problem, int matrix, int column) {
-  return row_of(matrix == 0 ? problem.weight : problem.up_weight, min(column, problem.epilogue.columns - 1));
-}
+// What a block loads at once: part of the depth of one tile.
+class Round {
+ public:
+  FUSEDOPS_INLINE explicit Round(const FewRowsParams& params) : params_(params) {}
 
-// For each row of x, the factor that brings its mean square to one.
-FUSEDOPS_INLINE void find_normalisers(float* factors, const LinearProblem& problem, float eps) {
-  for (int row = threadIdx.x / kWarpSize; row < problem.epilogue.rows; row += kWarps) {
-    float squares = 0.f;
-#pragma unroll 8
-    for (int depth = lane_index() * kRun; depth < problem.depth; depth += kWarpSize * kRun) {
-      const Run x = Run::load(row_of(problem.x, row), depth);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) squares = fmaf(x[i], x[i], squares);
-    }
-    squares = lane_sum<kWarpSize>(squares);
-    if (lane_index() == 0) factors[row] = rsqrtf(squares / problem.depth + eps);
+  FUSEDOPS_INLINE bool exists() const { return tile_ < params_.tiles; }
+  FUSEDOPS_INLINE bool ends_its_tile() const { return start_ + kRoundDepth >= depth(); }
+  FUSEDOPS_INLINE LinearGroup::Tile tile() const { return params_.group.tile(tile_, kColumns); }
+
+  FUSEDOPS_INLINE void advance() {
+    tile_ += ends_its_tile() ? gridDim.x : 0;
+    start_ = ends_its_tile() ? 0 : start_ + kRoundDepth;
   }
-  __syncthreads();
-}
 
-FUSEDOPS_INLINE Run load_input(const LinearGroup& group, const float* factors, int row, int depth) {
-  const LinearProblem& problem = group.parts[0];
-  if (row >= problem.epilogue.rows || depth >= problem.depth) return {};
-  const Run x = Run::load(row_of(problem.x, row), depth);
-  if constexpr (!Config::kNormalises) return x;
-  const Run gain = Run::load(group.gain.data, depth);
-  float values[kRun];
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) values[i] = x[i] * factors[row] * (gain[i] + group.gain_offset);
-  return Run::round(values);
-}
+  FUSEDOPS_INLINE int lane_depth(int step) const {
+    return start_ + (threadIdx.x / kWarpSize * kSteps + step) * kStepDepth + lane_in_quad() * kRun;
+  }
 
-// This warp's share of the depth.
-FUSEDOPS_INLINE void multiply(Sums& sums, const LinearGroup& group, const LinearProblem& problem, int column,
-                              const float* factors) {
-  constexpr int kWarpDepth = kSteps * kStepDepth;
-  for (int start = threadIdx.x / kWarpSize * kWarpDepth; start < problem.depth; start += kWarps * kWarpDepth) {
-    const auto depth_of = [&](int step) { return start + step * kStepDepth + lane_in_quad() * kRun; };
-    uint4 weights[kSteps][kMatrices][2];
+  FUSEDOPS_INLINE void load(Weights& weights) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kMatrices * kSteps; ++i) {
-      const int step = i % kSteps, half = i / kSteps % 2, matrix = i / kSteps / 2;
-      weights[step][matrix][half] = load_once(
-          weights_of(problem, matrix, column + lane_row() + 8 * half) + depth_of(step), depth_of(step) < problem.depth);
-    }
+    for (int row = 0; row < 2 * kMatrices; ++row) {
+      const Scalar* source = weights_of(row / 2, lane_row() + 8 * (row % 2));
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int rows = 0; rows < kRowGroups; ++rows) {
-        const Run x = load_input(group, factors, 8 * rows + lane_row(), depth_of(step));
-#pragma unroll
-        for (int matrix = 0; matrix < kMatrices; ++matrix) {
-          const auto& [upper, lower] = weights[step][matrix];
-          const u32 a[2][4] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
-          mma<Config::kType>(sums[matrix][rows], a[0], x.units[0], x.units[1]);
-          mma<Config::kType>(sums[matrix][rows], a[1], x.units[2], x.units[3]);
-        }
+      for (int step = 0; step < kSteps; ++step) {
+        weights[step][row / 2][row % 2] = load_once(source + lane_depth(step), lane_depth(step) < depth());
       }
     }
   }
-}
 
-// Adds up the warps' shares. One thread then takes each result through the epilogue.
-FUSEDOPS_INLINE void finish(const Sums& sums, const EpilogueProblem& after, int first_column) {
-  __shared__ float shares[kWarps][kMatrices][Config::kRows][kColumns];
+  // Starts this warp's part of x on its way beside the weights. The registers have no room for it.
+  FUSEDOPS_INLINE void prefetch(const LinearProblem& problem) const {
+    constexpr int kLineDepth = 128 / sizeof(Scalar), kLines = kSteps * kStepDepth / kLineDepth;
+    const int start = lane_depth(0) - lane_in_quad() * kRun + lane_index() % kLines * kLineDepth;
 #pragma unroll
-  for (int i = 0; i < 4 * kRowGroups * kMatrices; ++i) {
-    const int value = i % 4, rows = i / 4 % kRowGroups, matrix = i / 4 / kRowGroups;
-    shares[threadIdx.x / kWarpSize][matrix][8 * rows + 2 * lane_in_quad() + value % 2]
-          [lane_row() + 8 * half_of(value)] = sums[matrix][rows][value];
-  }
-  __syncthreads();
-
-  const int own = threadIdx.x % kColumns, column = first_column + own;
-  for (int row = threadIdx.x / kColumns; row < after.rows && column < after.columns;
-       row += Config::kThreads / kColumns) {
-    const auto added = [&](const Rows& operand, int at) {
-      return operand.data ? to_float<Config::kType>(row_of(operand, at)[column]) : 0.f;
-    };
-    const float bias = added(after.bias, 0), residual = added(after.residual, row);
-    float totals[kMatrices] = {};
-#pragma unroll
-    for (int i = 0; i < kWarps * kMatrices; ++i)
-      totals[i % kMatrices] += shares[i / kMatrices][i % kMatrices][row][own];
-    float y = activate<Config::kActivation, Config::kType>(totals[0] + bias);
-    if constexpr (Config::kGated) y *= totals[kMatrices - 1];
-    const_cast<Scalar*>(row_of(after.y, row))[column] = from_float<Config::kType>(y + residual);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(Config::kThreads, FewRowsParams::kResidentThreads / Config::kThreads)
-    fusedops_linear_few_rows(const __grid_constant__ FewRowsParams params) {
-  const LinearGroup& group = params.group;
-  const auto [part, column] = group.tile(blockIdx.x, kColumns);
-  const LinearProblem& problem = group.parts[part];
-
-  // The weights start on their way while the previous kernel ends, which keeps memory busy across the gap.
-  if constexpr (kArch >= 90) {
-    if (blockIdx.x < params.prefetching_blocks && threadIdx.x < kMatrices * kColumns) {
-      prefetch_to_l2(weights_of(problem, threadIdx.x / kColumns, column + threadIdx.x % kColumns),
-                     params.prefetch_bytes);
+    for (int first = 0; first < Config::kRows; first += kWarpSize / kLines) {
+      const int row = first + lane_index() / kLines;
+      if (row < problem.epilogue.rows && start < depth()) prefetch_to_l1(row_of(problem.x, row) + start);
     }
   }
+
+ private:
+  FUSEDOPS_INLINE int depth() const { return params_.group.parts[0].depth; }
+
+  // A column past the last reads the last.
+  FUSEDOPS_INLINE const Scalar* weights_of(int matrix, int column) const {
+    const LinearProblem& problem = params_.group.parts[tile().part];
+    return row_of(matrix == 0 ? problem.weight : problem.up_weight,
+                  min(tile().column + column, problem.epilogue.columns - 1));
+  }
+
+  const FewRowsParams& params_;
+  int tile_ = blockIdx.x, start_ = 0;
+};
+
+// Writes the RMSNorm of x to shared memory. A row has as many warps as leave every other row the same.
+FUSEDOPS_INLINE Rows normalise(const LinearGroup& group) {
+  __shared__ float shares[kWarps];
+  const LinearProblem& problem = group.parts[0];
+  const Rows normalised = {dynamic_shared, problem.depth};
+  const int rows = problem.epilogue.rows, row_warps = kWarps / rows, row = threadIdx.x / kWarpSize / row_warps;
+  const int step = row_warps * kWarpSize * kRun, first = row < rows ? threadIdx.x * kRun - row * step : problem.depth;
+  float squares = 0.f;
+#pragma unroll 2
+  for (int depth = first; depth < problem.depth; depth += step) {
+    const Run x = Run::load(row_of(problem.x, row), depth);
+    prefetch_to_l1(row_of(group.gain, 0) + depth);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) squares = fmaf(x[i], x[i], squares);
+  }
+  squares = lane_sum<kWarpSize>(squares);
+  if (lane_index() == 0) shares[threadIdx.x / kWarpSize] = squares;
+  __syncthreads();
+
+  squares = 0.f;
+  for (int i = 0; i < row_warps && row < rows; ++i) squares += shares[row * row_warps + i];
+  const float factor = rsqrtf(squares / problem.depth + group.eps);
+#pragma unroll 1
+  for (int depth = first; depth < problem.depth; depth += step) {
+    const Run x = Run::load(row_of(problem.x, row), depth), gain = Run::load(group.gain.data, depth);
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = x[i] * factor * (gain[i] + group.gain_offset);
+    Run::round(values).store(row_of(normalised, row), depth);
+  }
+  __syncthreads();
+  return normalised;
+}
+
+FUSEDOPS_INLINE void multiply(Sums& sums, const Weights& weights, const Round& round, const Rows& x,
+                              const LinearProblem& problem) {
+#pragma unroll
+  for (int i = 0; i < kSteps * kRowGroups; ++i) {
+    const int step = i / kRowGroups, rows = i % kRowGroups, row = 8 * rows + lane_row(), depth = round.lane_depth(step);
+    const Run b = row < problem.epilogue.rows && depth < problem.depth ? Run::load(row_of(x, row), depth) : Run{};
+#pragma unroll
+    for (int matrix = 0; matrix < kMatrices; ++matrix) {
+      const auto& [upper, lower] = weights[step][matrix];
+      const u32 a[2][4] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
+      mma<Config::kType>(sums[matrix][rows], a[0], b.units[0], b.units[1]);
+      mma<Config::kType>(sums[matrix][rows], a[1], b.units[2], b.units[3]);
+    }
+  }
+}
+
+// One thread takes each result of a tile through the epilogue.
+class Result {
+ public:
+  static_assert(Config::kThreads >= Config::kRows * kColumns);
+
+  // Called before the tile's last products, which hide these loads.
+  FUSEDOPS_INLINE Result(const LinearGroup& group, LinearGroup::Tile tile) {
+    const EpilogueProblem& after = group.parts[tile.part].epilogue;
+    const int row = threadIdx.x / kColumns, column = tile.column + threadIdx.x % kColumns;
+    if (row >= after.rows || column >= after.columns) return;
+    y_ = row_of(after.y, row) + column;
+    if (after.bias.data) bias_ = row_of(after.bias, 0)[column];
+    if (after.residual.data) residual_ = row_of(after.residual, row)[column];
+  }
+
+  // Adds up the warps' shares, and clears them.
+  FUSEDOPS_INLINE void finish(Sums& sums) const {
+    __shared__ float shares[kWarps][kMatrices][Config::kRows * kColumns];
+#pragma unroll
+    for (int i = 0; i < 4 * kRowGroups * kMatrices; ++i) {
+      const int value = i % 4, rows = i / 4 % kRowGroups, matrix = i / 4 / kRowGroups;
+      const int row = 8 * rows + 2 * lane_in_quad() + value % 2, column = lane_row() + 8 * half_of(value);
+      shares[threadIdx.x / kWarpSize][matrix][row * kColumns + column] = sums[matrix][rows][value];
+      sums[matrix][rows][value] = 0.f;
+    }
+    __syncthreads();
+    if (y_ != nullptr) {
+      float totals[kMatrices] = {};
+#pragma unroll
+      for (int i = 0; i < kWarps * kMatrices; ++i)
+        totals[i % kMatrices] += shares[i / kMatrices][i % kMatrices][threadIdx.x];
+      float y = activate<Config::kActivation, Config::kType>(totals[0] + to_float<Config::kType>(bias_));
+      if constexpr (Config::kGated) y *= totals[kMatrices - 1];
+      *y_ = from_float<Config::kType>(y + to_float<Config::kType>(residual_));
+    }
+    __syncthreads();
+  }
+
+ private:
+  Scalar* y_ = nullptr;
+  Scalar bias_ = 0, residual_ = 0;
+};
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
+    fusedops_linear_few_rows(const __grid_constant__ FewRowsParams params) {
+  Round round(params);
   wait_for_previous_kernel();
 
-  __shared__ float factors[Config::kRows];
-  if constexpr (Config::kNormalises) find_normalisers(factors, problem, group.eps);
+  const LinearGroup& group = params.group;
+  Weights weights;
+  round.load(weights);
+  const Rows x = Config::kNormalises ? normalise(group) : group.parts[0].x;
   Sums sums = {};
-  multiply(sums, group, problem, column, factors);
-  finish(sums, problem.epilogue, column);
+  while (round.exists()) {
+    if constexpr (!Config::kNormalises) round.prefetch(group.parts[0]);
+    const Result result(group, round.tile());
+    multiply(sums, weights, round, x, group.parts[0]);
+    const bool ends = round.ends_its_tile();
+    round.advance();
+    if (round.exists()) round.load(weights);
+    if (ends) result.finish(sums);
+  }
 }
 
 }  // namespace fusedops

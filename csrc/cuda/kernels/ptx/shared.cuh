@@ -23,10 +23,7 @@ FUSEDOPS_INLINE float load_shared(u32 address) {
 
 FUSEDOPS_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-// From Hopper on. The address and the size are multiples of 16.
-FUSEDOPS_INLINE void prefetch_to_l2(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
+FUSEDOPS_INLINE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 
 // 16 bytes that will not be needed again, so that they evict nothing from L1. Gives zeros unless `valid`.
 FUSEDOPS_INLINE uint4 load_once(const void* source, bool valid) {
