@@ -178,7 +178,7 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
 
     added, seen = scores.settle(), scores.visibility
     plan = _plan(edit, seen, k, rank)
-    biases = [_with_four_axes(edit, bias, rank) for bias in added] + [None] * (2 - len(added))
+    biases = [_dense_along_keys(edit, _with_four_axes(edit, bias, rank)) for bias in added] + [None] * (2 - len(added))
     sees_itself = (seen.lowest or 0) <= 0 <= (seen.highest or 0) and (
         seen.lowest is None or statically_known_true(queries <= keys)
     )
@@ -200,6 +200,16 @@ def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
     while value(node).dim() < 4:
         node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank == 3 else 0)
     return node
+
+
+def _dense_along_keys(edit: Edit, bias: Node) -> Node:
+    """A bias from an embedding has its heads side by side, so the kernels would read it an element at a time."""
+    strides = value(bias).stride()
+    return (
+        edit.emit_once(aten.contiguous.default, bias)
+        if statically_known_true(strides[-1] > 1) and 0 not in strides
+        else bias
+    )
 
 
 def _plan(edit: Edit, seen: Visibility, k: Node, rank: int) -> tuple[Node | None, Node | None]:

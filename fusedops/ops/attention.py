@@ -107,11 +107,11 @@ def _packed_plan(mask: Tensor, _offsets: Tensor, _positions: Tensor, *band: int 
 
 
 @fake("_attention_rows")
-def _kept_rows(rows: Tensor, _count: Tensor) -> Tensor:
+def _kept_rows(rows: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     # `new_dynamic_size` would refuse, unless Dynamo had been told beforehand to expect such sizes.
     count = torch.library.get_ctx()._shape_env.create_unbacked_symint()
     torch.fx.experimental.symbolic_shapes._constrain_range_for_size(count, min=0)
-    return rows.new_empty(count)
+    return rows.new_empty(count), rows.new_empty(count)
 
 
 forward_only("attention", "attention_varlen")

@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._inductor.lowering import fallback_handler, register_lowering
-from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 
@@ -19,13 +17,6 @@ from fusedops.patterns.edit import Edit
 from fusedops.patterns.nodes import aten, same, value
 from fusedops.patterns.padding.axes import Axes, shape_of
 from fusedops.patterns.padding.mask import HIDING_BIAS, Flags
-
-
-@register_lowering(ops._attention_rows.default, type_promotion_kind=None)
-def _lower_rows(*arguments: Any) -> Any:
-    """Inductor would otherwise record a CUDA graph, and hold on to it, for every number of rows that it meets."""
-    V.graph.disable_cudagraphs_reason = "fusedops' skip_padding gives each batch its own number of rows"
-    return fallback_handler(ops._attention_rows.default)(*arguments)
 
 
 class KeptRows:
@@ -69,12 +60,13 @@ class KeptRows:
         targets = emit(aten.flatten.using_ints, emit(aten.masked_fill.Scalar, self.slots, self.skipped, -1))
         numbers = emit(aten.arange.default, tokens, device=value(places).device)
         table = emit(aten.index_put.default, emit(aten.constant_pad_nd.default, numbers, [0, 1]), [targets], numbers)
-        self.rows = emit(ops._attention_rows.default, table, emit(aten.slice.Tensor, self.offsets, 0, -1))
-        rows = value(self.rows)
-        self.rows.meta["unbacked_bindings"] = compute_unbacked_bindings(rows.fake_mode.shape_env, rows)  # type: ignore[attr-defined]
+        tables = table, emit(aten.remainder.Scalar, table, self.length)
+        cut = emit(ops._attention_rows.default, *tables, emit(aten.slice.Tensor, self.offsets, 0, -1))
+        results = cut.meta["val"]
+        cut.meta["unbacked_bindings"] = compute_unbacked_bindings(results[0].fake_mode.shape_env, results)
+        self.rows, self.positions = self.edit.item(cut, 0), self.edit.item(cut, 1)
         self.count = emit(aten.sym_size.int, self.rows, 0)
         self.sample_of = emit(aten.div.Scalar_mode, self.rows, self.length, rounding_mode="floor")
-        self.positions = emit(aten.remainder.Scalar, self.rows, self.length)
 
     def twin_shape(self, node: Node, axes: Axes) -> list[Any]:
         sizes = list(shape_of(node))

@@ -47,7 +47,7 @@ def samples(device, dtype=torch.float16):
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,
-        "_attention_rows": {"rows": torch.arange(90, device=device), "count": ends[-1:]},
+        "_attention_rows": {"rows": packing["positions"] * 2, "positions": packing["positions"], "count": ends[-1:]},
         "_packed_attention_plan": packing | {"mask": mask},
         "_packed_attention": packed | packing | unplanned | {"bias": make(4, 50, 50), "second_bias": None},
         "_cache_rotary": turned | caches | gains | {"v": heads["v"]},

@@ -1,6 +1,7 @@
 """The ways into torch.compile, and the settings that people compile with."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 
 import fusedops
 from fusedops import _native
@@ -80,6 +82,12 @@ def test_fifty_shapes_compile_no_more_than_stock_and_build_no_kernel(device, nam
                 assert_matches_eager(output, model, inputs)
         graphs[backend] = counters["stats"]["unique_graphs"]
     assert graphs["fusedops"] <= graphs["eager"] and builds[1] == builds[-1]
+
+
+def test_what_the_layers_share_is_computed_once():
+    _, [code] = run_and_get_code(torch.compile(build("llama", "cpu"), backend="fusedops"), **batch("cpu"))
+    tables = re.findall(r"fusedops\._rotary\.default\(.*(buf\d+)\D.*(buf\d+)\D", code)
+    assert len(tables) == 2 and tables[0] == tables[1]
 
 
 def test_a_warm_start_hits_the_caches_and_reports_the_same(tmp_path, monkeypatch):
