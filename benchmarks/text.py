@@ -24,10 +24,8 @@ def _encode(model: Callable[..., Any], batches: list[dict[str, Tensor]]) -> list
 @torch.no_grad()
 def run(name: str, device: torch.device) -> Iterator[Result]:
     exact = hf.AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
-    model, tokenizer = (
-        copy.deepcopy(exact).to(inputs.choose_dtype(None, device)),
-        hf.AutoTokenizer.from_pretrained(name),
-    )
+    model = copy.deepcopy(exact).to(inputs.choose_dtype(None, device))
+    tokenizer: Any = hf.AutoTokenizer.from_pretrained(name)
     compile_model = partial(torch.compile, model, dynamic=True)
     contenders = {
         "eager": model,

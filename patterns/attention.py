@@ -66,12 +66,12 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     require(not any(calls(node, aten.dropout) for node in weights), *DROPOUT)
 
     expect(len(scoring.letters) >= 2)
-    *leading, query, key = scoring.letters
+    *leading, query, key = list(scoring.letters)
     keys, queries = scoring.factors(key)
     expect(scoring.factors(query)[0] is queries)
     (queries, q_factor), (keys, k_factor) = queries.bare(scaled=True), keys.bare(scaled=True)
     weighed, values = sorted((weighing.left, weighing.right), key=lambda factor: factor.node is not weights[-1])
-    *outer, row, summed = weighed.letters
+    *outer, row, summed = list(weighed.letters)
     channel = "".join(set(weighing.letters) - set(weighed.letters))
     expect(summed == weighing.summed and len(channel) == 1 and row not in values.letters)
 

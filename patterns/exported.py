@@ -1,15 +1,18 @@
 """An exported program's graphs, which are ATen already, as copies to rewrite and to put back."""
 
 import copy
-from collections.abc import Iterator
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from fusedops.patterns.layout import evaluate
 from fusedops.patterns.nodes import aten, calls, first
 from fusedops.patterns.refusal import require
 from fusedops.patterns.retrace import MODES, require_plain_tensor
@@ -17,41 +20,54 @@ from fusedops.patterns.retrace import MODES, require_plain_tensor
 higher_order = torch.ops.higher_order
 
 
-def _with_modes(module: GraphModule, autocast: dict[str, torch.dtype]) -> Iterator[tuple[GraphModule, dict[str, Any]]]:
-    """The module, and the bodies of its no_grad and autocast blocks, each with the autocast that it runs under."""
-    yield module, autocast
-    for node in module.graph.nodes:
-        if node.target is higher_order.wrap_with_set_grad_enabled:
-            yield from _with_modes(module.get_submodule(node.args[1].target), autocast)
-        elif node.target is higher_order.wrap_with_autocast:
-            device, dtype, enabled, _, body = node.args[:5]
-            inner = {kind: each for kind, each in autocast.items() if kind != device}
-            inner |= {device: dtype or torch.get_autocast_dtype(device)} if enabled else {}
-            yield from _with_modes(module.get_submodule(body.target), inner)
+def _restore_aliasing(node: Node) -> None:
+    """A program that was loaded from a file gives each result a storage of its own, which would hide its views."""
+    tensors: list[Any] = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    for tensor in tensors:
+        require_plain_tensor(tensor)
+    is_op = isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags
+    if tensors and (is_op or calls(node, operator.getitem)) and not node.meta.get("unbacked_bindings"):
+        mode = tensors[0].fake_mode
+        node.meta["val"] = evaluate(node.target, node.args, node.kwargs, mode=mode, autocast=node.meta["autocast"])
 
 
 class Exported:
     is_broken_off = False
 
     def __init__(self, program: ExportedProgram) -> None:
+        require(program.graph_signature.backward_signature is None, "it holds a backward pass")
+        kept_calls = any(entry.fqn and entry.signature for entry in program.module_call_graph)
+        require(
+            not kept_calls, "it pins the calls of some submodules", "export it without preserve_module_call_signature"
+        )
         self.program = program
         self.originals: list[GraphModule] = []
         self.modules: list[GraphModule] = []
-        for original, autocast in _with_modes(program.graph_module, {}):
-            module = GraphModule(original, copy.deepcopy(original.graph))
-            for node in list(module.graph.nodes):
-                node.meta |= {"autocast": autocast, "grad_enabled": False}
-                for leaf in tree_leaves(node.meta.get("val")):
-                    if isinstance(leaf, torch.Tensor):
-                        require_plain_tensor(leaf)
-                # These check what tracing saw, and each would count as one more reader.
-                if calls(node, aten._assert_tensor_metadata) and first(node).op != "placeholder":
-                    module.graph.erase_node(node)
-            self.originals.append(original)
-            self.modules.append(module)
-        signature = program.graph_signature
-        require(signature.backward_signature is None, "it holds a backward pass")
+        self._copy(program.graph_module, {}, [])
         self._spell_out_scalars()
+
+    def _copy(self, original: Any, autocast: dict[str, torch.dtype], operands: Sequence[Any]) -> None:
+        """Also copies the bodies of the module's no_grad and autocast blocks."""
+        graph = copy.deepcopy(original.graph)
+        for node, source in zip(graph.nodes, original.graph.nodes, strict=True):
+            node.name, node.target = source.name, source.target  # a copy renames `input`, which the signature names
+        for node, operand in zip(graph.find_nodes(op="placeholder"), operands, strict=False):
+            node.meta["val"] = operand.meta.get("val") if isinstance(operand, Node) else operand
+        self.originals.append(original)
+        self.modules.append(GraphModule(original, graph))
+
+        for node in list(graph.nodes):
+            node.meta |= {"autocast": autocast, "grad_enabled": False}
+            _restore_aliasing(node)
+            if node.target is higher_order.wrap_with_set_grad_enabled:
+                self._copy(original.get_submodule(node.args[1].target), autocast, node.args[2:])
+            elif node.target is higher_order.wrap_with_autocast:
+                device, dtype, enabled, _, body = node.args[:5]
+                inner = {kind: each for kind, each in autocast.items() if kind != device}
+                inner |= {device: dtype or torch.get_autocast_dtype(device)} if enabled else {}
+                self._copy(original.get_submodule(body.target), inner, node.args[5:])
+            elif calls(node, aten._assert_tensor_metadata) and first(node).op != "placeholder":
+                graph.erase_node(node)  # it checks what tracing saw, and would count as one more reader
 
     def put_back(self) -> None:
         for original, module in zip(self.originals, self.modules, strict=True):
@@ -68,7 +84,7 @@ class Exported:
         """Export lifts `torch.tensor(0.0)` to an input, which would hide from the patterns what a mask fills with."""
         specs = self.program.graph_signature.input_specs
         for spec, node in zip(specs, self.modules[0].graph.find_nodes(op="placeholder"), strict=True):
-            constant: Any = self.program.constants[spec.target] if spec.kind == InputKind.CONSTANT_TENSOR else None  # type: ignore[index]
+            constant: Any = self.program.constants[spec.target] if spec.kind == InputKind.CONSTANT_TENSOR else None
             for user in list(node.users):
                 if calls(user, aten.lift_fresh_copy) and type(constant) is torch.Tensor and constant.dim() == 0:
                     user.target, user.args = aten.full.default, ([], constant.item())

@@ -86,7 +86,7 @@ def split_add_norm(edit: Edit, fused: Node) -> None:
     """
     results = dict(results_of(fused))
     expect(len(results) == len(fused.users) == 2 and is_plain_rms(fused) and _normalised_reader(results[0]) is not None)
-    product, residual = max(fused.args[:2]), min(fused.args[:2])  # type: ignore[type-var]
+    residual, product = sorted(arguments(fused)[name] for name in ("x", "residual"))
     expect(calls(product, ops._linear) and sole_user(product) is fused and product is not residual)
     named = arguments(product)
     expect(named["residual"] is None and value(product).dtype == value(residual).dtype == value(results[0]).dtype)

@@ -1,6 +1,7 @@
 """Reads a batched matrix product, however it is spelled, and brings its operands' axes into a wanted order."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -76,7 +77,7 @@ class Product:
     def of(node: Node) -> "Product":
         expect(calls(node, *PRODUCTS))
         einsum = calls(node, aten.einsum)
-        tensors = node.args[1] if einsum else node.args[-2:]
+        tensors: Any = node.args[1] if einsum else node.args[-2:]
         equation = first(node).replace(" ", "") if einsum else "...ik,...kj->...ij"
         terms = equation.replace("->", ",").split(",")
         expect(isinstance(tensors, list | tuple) and len(tensors) == 2 and len(terms) == 3)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,7 @@ from fusedops.patterns.nodes import (
     calls,
     first,
     is_cast,
+    is_last_axis,
     is_plain,
     is_tensor,
     number,
@@ -95,7 +97,8 @@ class Scores:
         """
         hidings = [step for step in self.steps if isinstance(step, Hiding)]
         moderate = all(isinstance(step, Hiding) or _is_moderate(step) for step in self.steps)
-        alone = len(hidings) == 1 and moderate and self.visibility == Visibility()
+        as_one = len(hidings) == 1 or (all(map(_refills, hidings)) and len({each.fill for each in hidings}) == 1)
+        alone = as_one and moderate and self.visibility == Visibility()
         biases: list[Node] = []
         for index, step in enumerate(self.steps):
             if not isinstance(step, Hiding):
@@ -165,6 +168,16 @@ def _choice(node: Node) -> tuple[Any, Hiding] | None:
     return None
 
 
+def _is_row_maximum(node: Any, scores: Node) -> bool:
+    """Which the softmax takes away in any case."""
+    node = first(node) if calls(node, aten.detach) else node
+    if calls(node, operator.getitem) and node.args[1] == 0 and calls(first(node), aten.max):
+        node = first(node)
+    if not calls(node, aten.amax, aten.max) or first(node) is not scores:
+        return False
+    return is_last_axis(arguments(node).get("dim"), scores) and arguments(node)["keepdim"]
+
+
 def regroups(node: Node) -> bool:
     """A reshape that leaves the queries and the keys alone, as between [batch, heads] and [batch * heads]."""
     return calls(node, *RESHAPES) and same_shape(value(node).shape[-2:], value(first(node)).shape[-2:])
@@ -179,7 +192,12 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     sources: list[Any] = []
     if calls(node, aten.add, aten.mul):
         sources = [source for source, _ in operands(node, aten.add, aten.mul)]
-    elif is_cast(node) or regroups(node) or calls(node, aten.tanh) or (calls(node, aten.div) and is_plain(node)):
+    elif (
+        is_cast(node)
+        or regroups(node)
+        or calls(node, aten.tanh)
+        or (calls(node, aten.div, aten.sub) and is_plain(node))
+    ):
         sources = [first(node)]
     elif choice := _choice(node):
         sources = [choice[0]]
@@ -228,6 +246,11 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
             scores.query_scalings.append((node.target, regrouped(other, node)))
         elif calls(node, aten.add):
             scores.add(regrouped(other, node), in_half)
+        elif calls(node, aten.sub) and not (node is path[-1] and _is_row_maximum(other, before)):
+            require(
+                is_tensor(other) and value(other).dtype in FLOATS, "a constant or an integer is taken from its scores"
+            )
+            scores.add(edit.emit_once(aten.neg.default, regrouped(other, node)))
         elif choice := _choice(node):
             hiding = choice[1]
             hides = hiding.fill <= LOW_FILL or (in_half and _is_half_min(hiding))

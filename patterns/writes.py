@@ -23,10 +23,12 @@ def written_inputs(node: Node) -> list[Node]:
     """What the node may write. A higher-order op, such as a Triton kernel, may write anything that it is given."""
     if isinstance(node.target, HigherOrderOperator):
         return node.all_input_nodes
-    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+    if not isinstance(node.target, OpOverload):
         return []
     named = arguments(node)
     mutable = [named[a.name] for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if named.get("training") or named.get("use_input_stats"):  # batch and instance norm, whose schemas do not say so
+        mutable += [named.get("running_mean"), named.get("running_var")]
     return [leaf for leaf in tree_leaves(mutable) if isinstance(leaf, Node)]
 
 
@@ -35,7 +37,8 @@ def is_pure(node: Node) -> bool:
     if isinstance(node.target, OpOverload):
         random = torch.Tag.nondeterministic_seeded in node.target.tags
         drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False
-        return node.target.namespace in ("aten", "fusedops") and not drawn and not node.is_impure(impure_random=False)
+        effects = drawn or node.is_impure(impure_random=False) or bool(written_inputs(node))
+        return node.target.namespace in ("aten", "fusedops") and not effects
     return node.target is operator.getitem
 
 

@@ -31,9 +31,9 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
     with progress("Generating eagerly"):
         tokens = {"eager": runs["eager"]()}
     with progress("Finding what to fuse"):
-        report = explain(model, **batch)
+        report = explain(model, **batch, options=None)
     for backend in ("inductor", "fusedops"):
-        config = CompileConfig(backend=backend)
+        config: Any = CompileConfig(backend=backend)
         config._compile_all_devices = True  # transformers compiles for a CPU only when told so
         twin = copy.copy(model)  # a model keeps one compiled step, and the twin shares its weights
         runs[backend] = partial(twin.generate, **greedy, cache_implementation="static", compile_config=config)

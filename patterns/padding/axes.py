@@ -85,7 +85,7 @@ def links(node: Node) -> dict[Node, dict[int, int]] | None:
     if calls(node, *PERMUTATIONS):
         return {first(node): {axis - rank: source - rank for axis, source in enumerate(permutation(node))}}
     if calls(node, aten.embedding):
-        return {node.args[1]: {axis: axis + 1 for axis in range(-rank, -1)}}
+        return {arguments(node)["indices"]: {axis: axis + 1 for axis in range(-rank, -1)}}
     if calls(node, *ROW_WISE):
         return _row_links(node, rank)
     return _dim_links(node, rank, operands) if calls(node, *ALONG_DIM) else None
@@ -95,8 +95,9 @@ def _row_links(node: Node, rank: int) -> dict[Node, dict[int, int]] | None:
     named = arguments(node)
     rows = [named.pop(name) for name in ROW_WISE[node.target.overloadpacket]]  # type: ignore[union-attr]
     shared = [operand for operand in named.values() if is_tensor(operand)]
-    matrix = 2 if calls(node, aten.linear, aten.matmul) else None
-    if any(operand in rows for operand in shared) or (matrix and len(shape_of(shared[0])) != matrix):
+    weighs = calls(node, aten.linear, aten.matmul)
+    plain = not weighs or [len(shape_of(operand)) for operand in shared] in ([2], [2, 1], [2, 0])
+    if any(operand in rows for operand in shared) or not plain:
         return None
     width = len(named.get("normalized_shape", [0]))
     return {operand: {axis: axis for axis in range(-rank, -width)} for operand in rows if operand is not None}

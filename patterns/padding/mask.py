@@ -21,6 +21,7 @@ from fusedops.patterns.nodes import (
     first,
     is_cast,
     is_written,
+    number,
     same,
     same_shape,
     value,
@@ -58,7 +59,7 @@ class Flags:
 
 
 def _only_tests_for_zero(node: Node) -> bool:
-    return node.args[1] == 0 if calls(node, aten.eq, aten.ne) else value(first(node)).dtype == torch.bool
+    return number(node.args[1]) == 0 if calls(node, aten.eq, aten.ne) else value(first(node)).dtype == torch.bool
 
 
 def _keeps_zeros_apart(cast: Node) -> bool:
@@ -71,6 +72,16 @@ def _indexes_in_order(node: Node, axes: Axes) -> bool:
     """mask[arange(batch), arange(length)], with the indices spread over the result's axes."""
     wanted = [Affine(0)] * (2 - len(axes)) + [Affine(0, {axis: 1}) for axis in axes]
     return value(first(node)).dim() == 2 and [index and affine(index) for index in arguments(node)["indices"]] == wanted
+
+
+def inputs_behind(node: Node) -> set[Node]:
+    """The graph's tensor inputs whose values the node depends on."""
+    pending, seen = [node], {node}
+    while pending:
+        fresh = {operand for operand in pending.pop().all_input_nodes if has_tensors(operand)} - seen
+        pending += fresh
+        seen |= fresh
+    return {each for each in seen if each.op in ("placeholder", "get_attr")}
 
 
 def planned_mask(attention: Node) -> Node | None:
@@ -114,7 +125,7 @@ def find_padding(graph: Graph) -> tuple[Batch, Flags, list[Node]]:
     require(
         bool(own),
         "no self-attention in it has a padding mask",
-        "compile the whole model, and pass it a [batch, length] attention_mask and no filled cache",
+        "compile the whole model, and pass it a [batch, length] attention_mask and no static or filled cache",
     )
     [(flags, _)] = Counter(flags for _, flags in own.values()).most_common(1)
     chosen = [node for node, (_, its) in own.items() if its == flags]
@@ -123,7 +134,7 @@ def find_padding(graph: Graph) -> tuple[Batch, Flags, list[Node]]:
 
 def _attends_to_itself(attention: Node) -> bool:
     """Equal lengths do not show that: the queries of a cross-attention are other tokens, with no padding to skip."""
-    q, k = attention.args[:2]
+    q, k = (arguments(attention)[name] for name in "qk")
     return same(shape_of(q)[2], shape_of(k)[2]) and bool(_projected_from(q) & _projected_from(k))
 
 

@@ -1,6 +1,7 @@
 """Moves a graph's per-token work onto packed rows."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 from torch.fx import Graph, Node, map_arg
@@ -8,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
 from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
-from fusedops.patterns.padding.axes import REGROUPINGS, Axes, has_tensors, sole_piece
+from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
 from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
@@ -20,7 +21,7 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     batch, padding, attentions = find_padding(graph)
     for attention in attentions:
         _require_a_key_for_each_query(attention, padding)
-    reach = Reach(batch, dict.fromkeys(attentions))
+    reach = Reach(batch, padding, dict.fromkeys(attentions))
     reach.follow(graph)
 
     edit.move_to(attentions[0])
@@ -56,6 +57,8 @@ class Packer:
         self.edit, self.reach, self.rows, self.padding = edit, reach, rows, padding
         self.twins: dict[tuple[Node, Axes], Node] = {}
         self.axes: dict[Node, Axes] = {}  # of the nodes that are computed on packed rows
+        self.from_input: set[Node] = set()  # twinned all the way back to a graph input that has a row a token
+        self.states: set[Node] = set()  # and of those, the ones that have met a weight: hidden states, keys and values
         self.spread: dict[Node, Node] = {}
 
     def twin(self, node: Node, axes: Axes) -> Node:
@@ -67,13 +70,20 @@ class Packer:
                 self.twins[node, axes], self.axes[node] = self._attend(node), axes
             elif operands := self._per_token_operands(node, axes):
                 self.twins[node, axes], self.axes[node] = self._repeat(node, axes, operands), axes
+                self._inherit(node, operands)
             else:
                 self.twins[node, axes] = self.rows.gather(node, axes)
+                if node.op == "placeholder" and node is not self.padding.source and self.reach.batch.spans(node, axes):
+                    self.from_input.add(node)
         return self.twins[node, axes]
 
     def padded(self, node: Node, reader: Node) -> Node:
-        """What the reader takes instead of `node`. Outputs from before the first attention get zeros too."""
-        if node in self.reach.packed or (reader.op == "output" and node in self.axes):
+        """What the reader takes instead of `node`.
+
+        Hidden states from before the first attention get zeros like the later ones. Any other early output, such as a
+        mask or a table, stays as it is.
+        """
+        if node in self.reach.packed or (reader.op == "output" and node in self.states):
             if node not in self.spread:
                 spread = self.rows.spread(
                     self.twin(node, self.axes[node]), self.axes[node], self.reach.fills.get(node, 0)
@@ -83,10 +93,17 @@ class Packer:
         if (
             reader.op == "output"
             and calls(node, aten.slice)
-            and first(node) in self.axes.keys() - self.reach.packed.keys()
+            and first(node) in self.states
+            and first(node) not in self.reach.packed
         ):
             return self.edit.emit(node.target, self.padded(first(node), reader), *node.args[1:], **node.kwargs)
         return node
+
+    def _inherit(self, node: Node, operands: Collection[Node]) -> None:
+        if not self.from_input.isdisjoint(operands):
+            self.from_input.add(node)
+            if calls(node, aten.embedding, *ROW_WISE) or not self.states.isdisjoint(operands):
+                self.states.add(node)
 
     def _per_token_operands(self, node: Node, axes: Axes) -> dict[Node, Axes] | None:
         batch = self.reach.batch

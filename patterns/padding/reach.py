@@ -6,13 +6,28 @@ the real ones, so such an op turns the whole graph down.
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
 
 from torch.fx import Graph, Node
 
 from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import RESHAPES, arguments, aten, calls, first, is_cast, is_written, number, operands, same
+from fusedops.patterns.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_written,
+    number,
+    operands,
+    rounded,
+    same,
+    value,
+)
 from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, links, shape_of
-from fusedops.patterns.padding.mask import Flags, key_padding
+from fusedops.patterns.padding.mask import Flags, inputs_behind, key_padding
 from fusedops.patterns.refusal import Refusal
 
 READS_NO_VALUES = (aten.sym_size, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
@@ -22,6 +37,7 @@ SELECTIONS = (aten.slice, aten.narrow, aten.select, aten.index_select)
 @dataclass
 class Reach:
     batch: Batch
+    padding: Flags
     attentions: Collection[Node]  # in order
 
     packed: dict[Node, Axes] = field(default_factory=dict)  # these run on packed rows
@@ -37,9 +53,13 @@ class Reach:
             reached = [x for x in node.all_input_nodes if x in self.packed or x in self._loose]
             if node in self.attentions:
                 self._take_attention(node, reached)
-            elif not reached or self._take_per_token(node, reached):
+            elif not reached or (not self._returns_with_the_mask_added(node) and self._take_per_token(node, reached)):
                 continue
-            elif node.op == "output" or self._ignores_skipped_rows(node, reached) or self._take_loose(node, reached):
+            elif node.op == "output":
+                self.readers.append(node)
+                for result in filter(self.packed.__contains__, reached):
+                    self._is_masked(result)  # logits that the model itself masks stay masked
+            elif self._ignores_skipped_rows(node, reached) or self._take_loose(node, reached):
                 self.readers.append(node)
             else:
                 name = str(getattr(node.target, "overloadpacket", node.target)).rpartition(".")[2]
@@ -67,15 +87,34 @@ class Reach:
     def _ignores_skipped_rows(self, node: Node, reached: list[Node]) -> bool:
         if is_written(*reached):
             return False
-        if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node):
+        if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node) or self._returns_with_the_mask_added(node):
             return True
         if calls(node, aten.cross_entropy_loss):  # by convention, the labels of padded rows are ignored
+            self._require_no_averaged_rows(node)
             return reached == [first(node)] and len(shape_of(first(node))) == 2 and self._has_rows(first(node))
         if any(x in self._loose for x in reached):
             return False
         if calls(node, ops._attention):
             return self._is_cross_attention(node, reached)
         return self._picks_one_position(node) or all(map(self._is_masked, reached))
+
+    def _returns_with_the_mask_added(self, node: Node) -> bool:
+        """As in `logits + (1 - mask) * -10000`. Zeros there would undo the model's own masking."""
+        if not all(user.op == "output" for user in node.users):
+            return False
+        addends = (x for own, x in operands(node, aten.add) if own in self.packed and isinstance(x, Node))
+        return any(
+            inputs_behind(addend) == inputs_behind(self.padding.source)
+            for addend in addends
+            if addend not in self.packed
+        )
+
+    def _require_no_averaged_rows(self, loss: Node) -> None:
+        """Under left padding, a shifted loss reads a row with no key, which a finite fill makes a mean of all V."""
+        for named in map(arguments, self.attentions):
+            if named["highest_offset"] is not None and calls(named["empty_rows"], aten.mean):
+                reason = "its loss may read a padded row that averages all the others"
+                raise Refusal(reason, "use a boolean mask, as sdpa does", loss)
 
     def _is_cross_attention(self, node: Node, reached: list[Node]) -> bool:
         """Keys that its own mask hides can hold anything finite."""
@@ -98,17 +137,24 @@ class Reach:
     def _is_masked(self, result: Node) -> bool:
         """Whether eager too has one constant in the padded rows, as before a masked mean or maximum."""
         node = result
+        types: list[Any] = []
         while is_cast(node) and first(node) in self.packed:
+            types.insert(0, value(node).dtype)
             node = first(node)
-        options = [(weight, True, 0.0) for _, weight in operands(node, aten.mul)]
+        options: list[tuple[Any, bool, float | None]] = [(weight, True, 0.0) for _, weight in operands(node, aten.mul)]
         if calls(node, aten.masked_fill):
             options = [(node.args[1], False, number(node.args[2]))]
         elif calls(node, aten.where) and len(node.args) == 3:
             options = [(first(node), True, number(node.args[2])), (first(node), False, number(node.args[1]))]
         for mask, truth, fill in options:
-            known = fill is not None and isinstance(mask, Node) and has_tensors(mask) and mask not in self.packed
-            if known and (flags := Flags.of(mask, self.packed[node], self.batch, truth)) and self._keep(flags):
-                self.fills[result] = fill
+            known = isinstance(mask, Node) and has_tensors(mask) and mask not in self.packed
+            if (
+                known
+                and fill is not None
+                and (flags := Flags.of(mask, self.packed[node], self.batch, truth))
+                and self._keep(flags)
+            ):
+                self.fills[result] = reduce(rounded, types, fill)
                 return True
         return False
 
@@ -127,6 +173,8 @@ class Reach:
         if not has_tensors(node) or len(origins) > 1 or not all(map(self._has_rows, reached)) or is_written(*reached):
             return False
         if reached == node.all_input_nodes[:1] and _moves_whole_rows(node):
+            if _picks_by_constants(node, first(node) in self._loose):
+                return False
             self._loose[node] = node
             return True
         found, rank = links(node) or {}, len(shape_of(node))
@@ -144,6 +192,15 @@ def _is_for_empty_rows(node: Node) -> bool:
         calls(x, ops._attention) and x.args[-1] in (node, *node.users) and node not in x.args[:-1] for x in readers
     )
     return calls(node, aten.mean) and all(only_that)
+
+
+def _picks_by_constants(node: Node, is_loose: bool) -> bool:
+    """Such a row is wanted whatever the mask says, and here we can no longer tell which token's it is."""
+    if calls(node, aten.index, aten.index_select):
+        return not any(map(inputs_behind, node.all_input_nodes[1:]))
+    return is_loose and (
+        calls(node, aten.select) or (calls(node, *SELECTIONS) and shape_of(node)[arguments(node)["dim"]] == 1)
+    )
 
 
 def _moves_whole_rows(node: Node) -> bool:

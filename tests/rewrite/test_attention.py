@@ -71,6 +71,8 @@ SPELLINGS = {
     "heads in the batch": lambda q, k, v, m: attend(
         (torch.baddbmm(flat(v), flat(q), flat(k).mT, alpha=0.2).view(q.shape) + k[:, :1]).flatten(0, 1), flat(v)
     ),
+    "a bias taken away": lambda q, k, v, m: attend(q @ k.mT * 0.2 - v[0], v),
+    "the maximum taken away": lambda q, k, v, m: ((s := q @ k.mT / 4) - s.amax(-1, True).detach()).softmax(-1) @ v,
     "scaled after a bias": lambda q, k, v, m: attend((q @ k.mT + v) * 0.2, v),
     "bmm": lambda q, k, v, m: torch.bmm((torch.bmm(q[0], k[0].mT) * 0.2 + v[1]).softmax(2), v[0]),
 }
@@ -95,6 +97,7 @@ def test_spellings(inputs, device, dtype, name):
         lambda q, k, v, m: attend((q @ k.mT * 0.2 + v[0]).masked_fill(~m, LOWEST), v),
         lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(m.mT, -math.inf).masked_fill(~m, LOWEST), v),
         lambda q, k, v, m: sdpa(q, k, v, torch.where(m, embedding(m[0].long(), v[0, 0])[..., 0], LOWEST)),
+        lambda q, k, v, m: attend((q @ k.mT * 0.2).masked_fill(~m, -1e9).masked_fill(m.mT, -1e9), v),
         lambda q, k, v, m: attend(torch.where(m, q @ repeat(k).mT * 0.2, LOWEST), repeat(v)),
     ],
 )
@@ -217,6 +220,7 @@ def v_changed_on_the_way(q, k, v, m):
         ("other than a constant", lambda q, k, v, m: attend(q @ k.mT * v, v)),
         ("scaled after a mask", lambda q, k, v, m: attend((q @ k.mT + v) * 2, v)),
         ("capped after a mask", lambda q, k, v, m: attend((q @ k.mT + v).tanh(), v)),
+        ("read elsewhere", lambda q, k, v, m: ((s := q @ k.mT) - s.amax(-2, True)).softmax(-1) @ v),
         ("constant is added", lambda q, k, v, m: attend(q @ k.mT + 3, v)),
         ("scales the bias", lambda q, k, v, m: attend(torch.baddbmm(v[0], q[0], k[0].mT, beta=2), v[0])),
         ("regrouped", lambda q, k, v, m: attend((q @ k.mT).view(4, 64, SIZE, SIZE), v.view(4, 64, SIZE, SIZE))),

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -196,6 +197,16 @@ def test_a_match_never_carries_a_weight_out_of_no_grad(inputs):
 
     with torch.enable_grad():
         check(leaving, inputs[0], inputs[1].requires_grad_(), skipped="no_grad block")
+
+
+@pytest.mark.parametrize("norm", [partial(F.batch_norm, training=True), F.instance_norm])
+def test_running_statistics_are_updated_as_often_as_before(norm):
+    def updating(x, mean, variance):
+        before = mean * 2
+        norm(x, mean, variance)
+        return F.layer_norm(norm(x, mean, variance) * norm(x, mean, variance), [8]), before - mean * 2
+
+    check(updating, torch.randn(8, 8, 8), torch.randn(8), torch.rand(8), norm=1)
 
 
 def test_random_numbers_are_drawn_as_before(inputs):

@@ -1,4 +1,5 @@
 import io
+import math
 
 import pytest
 import torch
@@ -33,10 +34,8 @@ def check_program(run, model, name, device):
 )
 def test_a_rewritten_program_is_saved_and_loaded(device, name, attention):
     need_attention(device, torch.float32)
-    model, file = build(name, device, attn_implementation=attention), io.BytesIO()
-    torch.export.save(fusedops.rewrite(exported(model, device)), file)
-    file.seek(0)
-    check_program(torch.export.load(file).module(), model, name, device)
+    model = build(name, device, attn_implementation=attention)
+    check_program(reloaded(fusedops.rewrite(exported(model, device))).module(), model, name, device)
 
 
 def test_aot_inductor(device, tmp_path):
@@ -94,3 +93,39 @@ def test_options_and_errors():
         fusedops.rewrite(program, max_autotune=True)
     with pytest.warns(UserWarning, match="fused nothing"):
         fusedops.rewrite(export(Function(torch.add), (inputs[0], inputs[0] + 1)))
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+class Writing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2, 8, 8))
+
+    def forward(self, input):  # torch.nn's name for it, which shadows a built-in
+        mask = torch.zeros(8, 8)
+        mask[:, 4:] = -math.inf
+        self.total.add_(F.layer_norm(input, [8]))
+        return F.scaled_dot_product_attention(input, self.total, input, mask)
+
+
+def test_a_program_from_a_file_keeps_its_writes_and_its_names():
+    model, x = Writing(), torch.randn(2, 8, 8)
+    program = reloaded(fusedops.rewrite(reloaded(export(Writing(), (x,))))).module()
+    for _ in range(2):
+        result, ran = launches(program, x)
+        torch.testing.assert_close(result, model(x))
+    assert (ran["attention"], ran["norm"]) == (1, 1)
+
+
+def test_pinned_submodule_calls_are_left_alone():
+    program = export(
+        torch.nn.Sequential(torch.nn.LayerNorm(8)), (torch.ones(8),), preserve_module_call_signature=("0",)
+    )
+    with pytest.warns(UserWarning, match="preserve_module_call_signature"):
+        fusedops.rewrite(program).validate()

@@ -124,3 +124,17 @@ def test_autocast(inputs, device):
     with torch.autocast(device, torch.bfloat16):
         check(PRODUCTS["gated with biases, up first"], *inputs, linear=1)
         check(PRODUCTS["addmm"], *inputs, linear=1)
+
+
+def test_siblings_with_a_write_between_them_stay_apart(inputs, device):
+    def siblings(x, w, b, u):
+        q, k = F.linear(x, w, b), F.linear(x, u)
+        w[0] = 1
+        return F.relu(F.linear(x * 2, u)), q, k, F.linear(x, w), F.linear(x, u[:8], b[:8]), F.linear(x, u * 2)
+
+    def together(x, w, b, u):
+        return F.relu(F.linear(x * 2, u)), F.linear(x, w, b).mul_(2), F.linear(x, u)
+
+    x, *rest = (each.to(torch.float32 if device == "cpu" else torch.float16) for each in inputs)
+    check(siblings, x[0], *rest, linear=1)
+    assert len(check(together, x[0], *rest, linear=1).calls("_sibling_linear")) == 1

@@ -58,6 +58,9 @@ BLIND = {
     "one position": lambda h, w, real: h[:, 5:6].mean(0),
     "masked mean": lambda h, w, real: (h * real[..., None].to(h.dtype)).sum(1) / real.sum(1, keepdim=True),
     "masked maximum": lambda h, w, real: h.masked_fill(~real[..., None], -1e9).amax(1),
+    "masked, then narrowed": lambda h, w, real: h.masked_fill(~real[..., None], -1e9).half().amax(1),
+    "masked logits": lambda h, w, real: h.sum(-1).masked_fill(~real, -1e9),
+    "logits with the mask added": lambda h, w, real: h.sum(-1) + (1 - real.to(h.dtype)) * -1e30,
     "another mask": lambda h, w, real: torch.where(real[..., None], 2.0, h).sum(1),
     "a real row of each sample": lambda h, w, real: F.linear(h[torch.arange(SIZE), real.int().argmax(1)], w[0]),
 }
@@ -88,6 +91,9 @@ MIXING = {
     "layer_norm": lambda h, w, real: F.layer_norm(h, [SIZE, SIZE]),
     "_attention": lambda h, w, real: F.scaled_dot_product_attention(h, h, h),
     "cross_entropy": lambda h, w, real: F.cross_entropy(h[..., 0], real.int().argmax(1)),
+    "one row of one sample": lambda h, w, real: h[0, -1],
+    "one row of a slice": lambda h, w, real: h[:, 1:][:, -1],
+    "a list of rows": lambda h, w, real: h[:, [0, -1]],
     "in place": written,
 }
 
@@ -102,6 +108,20 @@ def test_an_op_that_mixes_tokens_leaves_the_graph_padded(inputs, name):
 def test_tokens_may_mix_before_the_first_attention(inputs):
     _, report = compare(lambda x, w, real: attend(x.cumsum(1).tanh(), w, real), inputs, inputs[2])
     assert report.packed == 1
+
+
+def test_masks_and_tables_that_are_returned_stay_whole(inputs):
+    def function(x, w, real):
+        table, labels = torch.arange(SIZE**3, device=x.device).view(x.shape).cos(), torch.where(real, 5, -100)
+        return attend(x + table, w, real) * labels[..., None], table, labels, ~real
+
+    backend = Rewritten(**ON)
+    torch.testing.assert_close(torch.compile(function, backend=backend)(*inputs)[1:], function(*inputs)[1:])
+    assert backend.report.packed == 1
+
+
+def test_a_bias_for_each_position_is_no_shared_bias(inputs):
+    compare(lambda x, w, real: F.linear(attend(x, w, real), w[0], w[1]), inputs, inputs[2])
 
 
 def later(q):
