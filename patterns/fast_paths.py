@@ -31,7 +31,7 @@ def encoder_layer(
     mask: Tensor | None = None,
     mask_type: int | None = None,
 ) -> Tensor:
-    """As in that op, any entry of the mask but zero hides its key, and a row with no key gives NaN."""
+    """As in that op, a mask hides a key unless it is 0, a row with no key is NaN, and a GPU's GELU is the tanh form."""
 
     def attend(h: Tensor) -> Tensor:
         q, k, v = (y.unflatten(-1, (heads, -1)).transpose(1, 2) for y in F.linear(h, qkv_weight, qkv_bias).chunk(3, -1))
@@ -42,7 +42,9 @@ def encoder_layer(
         return F.linear((scores.softmax(-1) @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
 
     def feed_forward(h: Tensor) -> Tensor:
-        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(h, up_weight, up_bias)), down_weight, down_bias)
+        h = F.linear(h, up_weight, up_bias)
+        h = F.gelu(h, approximate="tanh" if h.is_cuda else "none") if use_gelu else F.relu(h)
+        return F.linear(h, down_weight, down_bias)
 
     for branch, gain, shift in ((attend, first_gain, first_shift), (feed_forward, second_gain, second_shift)):
         if norm_first:

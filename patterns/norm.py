@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
+from fusedops.ops.registry import TYPE_NUMBERS, ops
 from fusedops.patterns.edit import Edit, card_of, dying_with
 from fusedops.patterns.layout import evaluate
 from fusedops.patterns.nodes import (
@@ -133,7 +133,7 @@ def _fuse(edit: Edit, norm: Norm) -> None:
     edit.start(y)
     weight, offset = _without_offset(weight)
     vectors = [edit.vector(vector and before_widening(vector)) for vector in (weight, bias)]
-    rest = (*vectors, norm.eps, norm.centered, value(y).dtype, offset)
+    rest = (*vectors, norm.eps, norm.centered, TYPE_NUMBERS.index(value(y).dtype), offset)
     readers = x.users.keys() - dying_with([y])
     if not _is_residual_add(x) or any(reader < y for reader in readers):
         edit.replace({y: edit.emit(ops._norm.default, x, None, *rest)})
@@ -161,7 +161,7 @@ def narrow_result(_edit: Edit, fused: Node) -> None:
     expect(not is_written(y, *y.users) and len(y.users) > 0)
     [dtype, *others] = {value(user).dtype for user in y.users}
     expect(not others and dtype != torch.float32)
-    fused.update_arg(6, dtype)
+    fused.update_arg(6, TYPE_NUMBERS.index(dtype))
     tensor = evaluate(aten.to.dtype, (y, dtype), {})
     fused.meta["val"] = tensor if y is fused else (tensor, fused.meta["val"][1])
     y.meta["val"] = tensor

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
+from fusedops.ops.registry import TYPE_NUMBERS, ops
 from fusedops.patterns.edit import Edit, card_of
 from fusedops.patterns.nodes import (
     RESHAPES,
@@ -54,7 +54,7 @@ def fuse_rotary(edit: Edit, join: Node) -> None:
             table = edit.emit(aten.unsqueeze.default, table, 0)
         tables.append(table)
     k = own.x if partner else None
-    dtypes = value(rotations[0].y).dtype, value(own.y).dtype
+    dtypes = (TYPE_NUMBERS.index(value(rotation.y).dtype) for rotation in (rotations[0], own))
     both = edit.emit(ops._rotary.default, rotations[0].x, k, *tables, own.interleaved, own.per_channel, *dtypes)
     edit.replace({rotation.y: edit.item(both, index) for index, rotation in enumerate(rotations)})
 
@@ -95,7 +95,7 @@ def _rotation_at(join: Node) -> Rotation:
     rotation = (_by_channel if calls(left, aten.neg) else _by_pair)(joined, left, right, interleaved)
 
     x, cos, sin = value(rotation.x), value(rotation.cos), value(rotation.sin)
-    for operand in (rotation.x, rotation.cos):
+    for operand in (rotation.x, rotation.cos, rotation.y):
         card_of(operand)
     require(x.dim() <= 4, "it has more than four axes")
     require(cos.dtype == sin.dtype and same_shape(cos.shape, sin.shape), "cos and sin differ in shape or type")

@@ -27,7 +27,6 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
 
   const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
   Normed result = {call.empty(x.sizes, options.type.value_or(total_type)), {}};
-  call.require_floating(result.y);
   if (options.keep_total) result.total = call.empty(x.sizes, total_type);
   if (x.sizes.elements() == 0) return result;
 
@@ -72,13 +71,16 @@ Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTens
 }
 
 Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
-                    bool centered, ScalarType type, double weight_offset) {
-  return *normalise("_norm", x, residual, weight, bias, {eps, centered, false, type, 0.0, weight_offset}).y.tensor;
+                    bool centered, int64_t type, double weight_offset) {
+  return *normalise("_norm", x, residual, weight, bias, {eps, centered, false, type_numbered(type), 0.0, weight_offset})
+              .y.tensor;
 }
 
 Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
-                      ScalarType type, double weight_offset) {
-  return normalise("_add_norm", x, residual, weight, bias, {eps, centered, true, type, 0.0, weight_offset}).both();
+                      int64_t type, double weight_offset) {
+  return normalise("_add_norm", x, residual, weight, bias,
+                   {eps, centered, true, type_numbered(type), 0.0, weight_offset})
+      .both();
 }
 
 void implement(Library& library) {
@@ -105,10 +107,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // For the rewrite: either kind of norm, y in any type, a constant added to the gain, and the total written only by
   // _add_norm.
   library.def(
-      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype, "
+      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
       "float weight_offset=0.0) -> Tensor");
   library.def(
-      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, ScalarType dtype, "
+      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
       "float weight_offset=0.0) -> (Tensor, Tensor)");
 }
 

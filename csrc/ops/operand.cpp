@@ -1,5 +1,7 @@
 #include "ops/operand.h"
 
+#include <stdexcept>
+
 namespace fusedops::ops {
 
 Index Shape::elements() const {
@@ -41,6 +43,12 @@ const char* type_name(ScalarType type) {
     if (known == type) return name;
   }
   return torch::headeronly::toString(type);
+}
+
+ScalarType type_numbered(int64_t number) {
+  const ScalarType types[] = {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16};
+  if (number >= 0 && number < int64_t(std::size(types))) return types[number];
+  throw std::invalid_argument("fusedops: a result's type must be 0 (float32), 1 (float16) or 2 (bfloat16)");
 }
 
 Operand::Operand(const char* name, const Tensor& value)

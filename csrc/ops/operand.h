@@ -33,6 +33,10 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape);
 Dtype dtype_of(ScalarType type);
 const char* type_name(ScalarType type);
 
+// A result's type travels as a number, as TYPE_NUMBERS in fusedops/ops/registry.py has it. A ScalarType argument would
+// not do: torch 2.11's AOTInductor hands a custom op the wrong one.
+ScalarType type_numbered(int64_t number);
+
 struct Operand {
   Operand() = default;
   Operand(const char* name, const Tensor& tensor);

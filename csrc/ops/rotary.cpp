@@ -146,8 +146,6 @@ Pair rotate_copies(const char* op, const Rotation& r, ScalarType q_type, ScalarT
   check(call, r);
   const Operand q_out = result_for(call, r.q, q_type);
   const Operand k_out = r.k ? result_for(call, r.k, k_type) : call.empty({0}, k_type);
-  call.require_floating(q_out);
-  call.require_floating(k_out);
   run(call, r, q_out, k_out);
   return {*q_out.tensor, *k_out.tensor};
 }
@@ -174,22 +172,22 @@ void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleave
 }
 
 Pair general_rotary(Tensor q, OptionalTensor k, Tensor cos, Tensor sin, bool interleaved, bool per_channel,
-                    ScalarType q_type, ScalarType k_type, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
+                    int64_t q_type, int64_t k_type, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
                     double gain_offset) {
   const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
-  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel, norm}, q_type, k_type);
+  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel, norm}, type_numbered(q_type),
+                       type_numbered(k_type));
 }
 
 Tensor rotary_to_cache(Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots, Tensor cos,
-                       Tensor sin, bool interleaved, bool per_channel, ScalarType q_type, OptionalTensor q_gain,
+                       Tensor sin, bool interleaved, bool per_channel, int64_t q_type, OptionalTensor q_gain,
                        OptionalTensor k_gain, double eps, double gain_offset) {
   Rotation r(q, k, cos, sin, interleaved, per_channel, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
   r.caches = {{"v", v}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
   const Call call("_cache_rotary", r.q);
   check(call, r);
   check_caches(call, r);
-  const Operand q_out = result_for(call, r.q, q_type);
-  call.require_floating(q_out);
+  const Operand q_out = result_for(call, r.q, type_numbered(q_type));
   run(call, r, q_out, r.caches.keys);
   return *q_out.tensor;
 }
@@ -210,14 +208,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // For the rewrite: k is optional (its result is then empty), the tables may hold an entry for each channel, and the
   // results each have any type. With gains, each row is RMS-normalised first.
   library.def(
-      "_rotary(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool per_channel, ScalarType q_dtype, "
-      "ScalarType k_dtype, Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, float gain_offset=0.0) -> (Tensor, "
+      "_rotary(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool per_channel, int q_dtype, "
+      "int k_dtype, Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, float gain_offset=0.0) -> (Tensor, "
       "Tensor)");
 
   // _rotary, with k's result and v written to their caches as index_copy_(2, slots, ...) would. Returns q's result.
   library.def(
       "_cache_rotary(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor cos, "
-      "Tensor sin, bool interleaved, bool per_channel, ScalarType q_dtype, Tensor? q_gain=None, Tensor? k_gain=None, "
+      "Tensor sin, bool interleaved, bool per_channel, int q_dtype, Tensor? q_gain=None, Tensor? k_gain=None, "
       "float eps=0.0, float gain_offset=0.0) -> Tensor");
 }
 

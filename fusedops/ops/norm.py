@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.registry import AUTOCAST_KEYS, fake, forward_only, on_autocast, ops
+from fusedops.ops.registry import AUTOCAST_KEYS, TYPE_NUMBERS, fake, forward_only, on_autocast, ops
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
@@ -67,7 +67,7 @@ def _adding(x: Tensor, residual: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @fake("_norm")
 def _general(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=rest[5])
+    return x.new_empty(x.shape, dtype=TYPE_NUMBERS[rest[5]])
 
 
 @fake("_add_norm")

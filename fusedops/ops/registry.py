@@ -14,6 +14,9 @@ library = torch.library.Library("fusedops", "FRAGMENT")
 
 AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
+# The private ops take a result's type as its index here. Exported programs store it, so the order is fixed.
+TYPE_NUMBERS = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function that gives these ops' results their real shapes, strides and types."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from fusedops.ops.registry import fake, forward_only, library, ops
+from fusedops.ops.registry import TYPE_NUMBERS, fake, forward_only, library, ops
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
@@ -64,13 +64,13 @@ def _copying(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @fake("_rotary")
 def _general(q: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    q_dtype, k_dtype = rest[4:6]
+    q_dtype, k_dtype = (TYPE_NUMBERS[number] for number in rest[4:6])
     return _empty_result(q, q_dtype), q.new_empty(0, dtype=k_dtype) if k is None else _empty_result(k, k_dtype)
 
 
 @fake("_cache_rotary")
 def _caching(q: Tensor, *rest: Any) -> Tensor:
-    return _empty_result(q, rest[9])
+    return _empty_result(q, TYPE_NUMBERS[rest[9]])
 
 
 @fake("rotary_")

@@ -4,12 +4,13 @@ from functools import partial
 
 import torch
 
-import fusedops  # noqa: F401
+from fusedops.ops.registry import TYPE_NUMBERS
 from tests.tensors import offsets, random
 
 
 def samples(device, dtype=torch.float16):
     make = partial(random, device=device, dtype=dtype)
+    wide, own = map(TYPE_NUMBERS.index, (torch.float32, dtype))
     heads = {name: make(2, 70, count, 32).transpose(1, 2) for name, count in zip("qkv", (4, 2, 2), strict=True)}
     packed = {name: x[0].transpose(0, 1) for name, x in heads.items()}
     ends = offsets([30, 40], device)
@@ -20,11 +21,11 @@ def samples(device, dtype=torch.float16):
     planned |= {"plan_blocks": blocks, "bias": None, "second_bias": None, "empty_rows": None}
     norm = {"x": make(5, 3, 64).transpose(0, 1), "weight": make(64), "bias": make(64)}
     added = norm | {"residual": make(3, 5, 64)}
-    general = added | {"eps": 1e-5, "centered": True, "dtype": torch.float32}
+    general = added | {"eps": 1e-5, "centered": True, "dtype": wide}
     turned = {"q": heads["q"], "k": heads["k"].contiguous(), "cos": make(1, 1, 70, 16), "sin": make(1, 1, 70, 16)}
     layer = {"x": make(3, 5, 64), "weight": make(32, 64), "bias": make(32), "activation": "gelu"}
     caches = {name: make(2, 2, 90, 32) for name in ("k_cache", "v_cache")} | {"slots": torch.arange(70, device=device)}
-    gains = {"interleaved": False, "per_channel": False, "q_dtype": dtype, "q_gain": make(32), "k_gain": make(32)}
+    gains = {"interleaved": False, "per_channel": False, "q_dtype": own, "q_gain": make(32), "k_gain": make(32)}
     packing = {
         "offsets": ends,
         "positions": torch.arange(70, device=device) % 50,
@@ -54,7 +55,7 @@ def samples(device, dtype=torch.float16):
         "_sibling_linear": siblings | {"x": make(3, 5, 64)},
         "_norm": general,
         "_add_norm": general,
-        "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": dtype, "k_dtype": torch.float32},
+        "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": own, "k_dtype": wide},
         "_linear": layer | {"up_weight": make(32, 64), "up_bias": make(32)},
     }
 

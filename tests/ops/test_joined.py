@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from fusedops.ops.registry import TYPE_NUMBERS
 from tests import reference
 from tests.accuracy import assert_accurate, check_op, widen
 from tests.tensors import LAYOUTS, need_attention, offsets, random
@@ -72,12 +73,13 @@ def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, p
 
     q, k, v = (make(2, 5, heads, dim).transpose(1, 2) for heads in (3, 2, 2))
     tables, gains = (make(2, 1, 5, pairs), make(2, 1, 5, pairs)), (make(dim), make(dim))
-    turned = ops._rotary(q, k, *tables, interleaved, False, dtype, dtype, *gains, 0.1, 1.0)
+    number = TYPE_NUMBERS.index(dtype)
+    turned = ops._rotary(q, k, *tables, interleaved, False, number, number, *gains, 0.1, 1.0)
     compare(turned, plain, q, k, *tables, *gains)
 
     caches, slots = [make(2, 2, 9, dim) for _ in "kv"], torch.tensor([8, 2, 3, 0, 5], device=device)
     wanted = [cache.index_copy(2, slots, new) for cache, new in zip(caches, (turned[1], v), strict=True)]
-    result = ops._cache_rotary(q, k, v, *caches, slots, *tables, interleaved, False, dtype, *gains, 0.1, 1.0)
+    result = ops._cache_rotary(q, k, v, *caches, slots, *tables, interleaved, False, number, *gains, 0.1, 1.0)
     torch.testing.assert_close([result, *caches], [turned[0], *wanted])
     assert torch.equal(caches[1], wanted[1])
 
@@ -86,7 +88,7 @@ def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, p
 def test_a_slot_outside_the_cache_is_an_error(slot):
     x, caches = torch.ones(1, 1, 1, 2), torch.zeros(2, 1, 1, 9, 2)
     with pytest.raises(ValueError, match=f"index {slot} is out of bounds for a cache of 9 tokens"):
-        ops._cache_rotary(x, x, x, *caches, torch.tensor([slot]), x, x, False, True, x.dtype)
+        ops._cache_rotary(x, x, x, *caches, torch.tensor([slot]), x, x, False, True, 0)
     assert not caches.any()
 
 

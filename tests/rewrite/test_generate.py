@@ -45,8 +45,11 @@ def assert_each_graph_fused(backend, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_static_cache_gives_eagers_tokens(device, name, search):
     model, inputs, backend = generator(name, device), prompts(device), Rewritten()
-    actual = generate(model, inputs, **SEARCHES[search], **compiled_by(backend, mode="default"))
-    assert torch.equal(actual, generate(model, inputs, **SEARCHES[search]))
+    expected, how = generate(model, inputs, **SEARCHES[search]), compiled_by(backend, mode="default")
+    if search == "beams":  # transformers compiles no step of a beam search by itself
+        model.compile(backend=backend)
+        how = {"cache_implementation": "static"}
+    assert torch.equal(generate(model, inputs, **SEARCHES[search], **how), expected)
     assert_each_graph_fused(backend, name)
     assert name == "gpt2" or len(backend.calls("_cache_rotary")) >= LAYERS
 

@@ -168,7 +168,7 @@ def test_other_formulas_are_left_alone(inputs, function):
 
 def test_an_fp32_gain_gives_eagers_type(inputs):
     x, _, w, _ = inputs
-    assert check(llama, x.bfloat16(), w, norm=1).calls("_norm")[0].args[6] == torch.float32
+    assert check(llama, x.bfloat16(), w, norm=1).calls("_norm")[0].meta["val"].dtype == torch.float32
 
 
 def test_a_dynamic_epsilon_is_guarded(inputs):

@@ -4,6 +4,7 @@ import torch
 
 import fusedops
 from fusedops import _native
+from fusedops.ops.registry import TYPE_NUMBERS
 from tests.tensors import offsets, runs_attention
 
 ops = torch.ops.fusedops
@@ -38,7 +39,9 @@ def main():
     for pairs in (16, 5):
         fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
     new, table, caches, slots = make(2, 3, 1, 40), make(1, 1, 1, 16), make(2, 2, 3, 5, 40), torch.tensor([4]).cuda()
-    ops._cache_rotary(new, new, new, *caches, slots, table, table, False, False, new.dtype, make(40), make(40))
+    ops._cache_rotary(
+        new, new, new, *caches, slots, table, table, False, False, TYPE_NUMBERS.index(new.dtype), make(40), make(40)
+    )
     for rows in (3, 11):
         ops._sibling_linear(make(rows, 72), make(21, 72), make(21), make(5, 72), None, gain=make(72))
     # racecheck crashes in the kernels that cuBLAS picks for aligned 16-bit products, so those go to our GEMM only.
@@ -47,7 +50,7 @@ def main():
         x, weight = make(rows, depth), make(columns, depth)
         fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
         fusedops.gated_linear(x, weight, weight)
-        ops._sibling_linear(x, weight, make(columns), make(40, depth), None)
+        ops._sibling_linear(x, weight, make(columns), weight[: 40 + columns % 8], None)
     torch.cuda.synchronize()
     print("finished")
 
