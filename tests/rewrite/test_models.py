@@ -100,5 +100,7 @@ def test_real_weights(device, repository, kind, layers):
     rewritten = Rewritten()
     assert_matches_eager(torch.compile(model, backend=rewritten)(**inputs), model, inputs)
     assert (rewritten.report.fused, rewritten.report.skipped) == (counts(kind, layers), [])
+    if kind != "bert":  # test_generate.py takes the others through Inductor
+        return
     # Inductor's own code adds rounding of its own, so with it in the path the peer is stock Inductor.
     assert_matches_eager(torch.compile(model, backend="fusedops")(**inputs), model, inputs, torch.compile(model))
