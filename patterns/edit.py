@@ -39,11 +39,11 @@ def card_of(node: Node) -> _native.Card | None:
         raise Refusal(str(error).removeprefix("fusedops: ")) from None
 
 
-def dying_with(results: Iterable[Node]) -> set[Node]:
-    """The results, and every node that nothing else would need."""
+def dying_with(results: Iterable[Node], spared: Node | None = None) -> set[Node]:
+    """The results, and every node that nothing else would need. The search goes no further back than `spared`."""
     dying, pending = set(results), list(results)
     while pending:
-        for node in pending.pop().all_input_nodes:
+        for node in (operand for operand in pending.pop().all_input_nodes if operand is not spared):
             if node not in dying and is_pure(node) and not calls(node, aten.sym_size) and dying.issuperset(node.users):
                 dying.add(node)
                 pending.append(node)
