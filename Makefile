@@ -9,7 +9,7 @@ demo: .venv/built
 
 # Two threads a worker, so that the CPU kernels' threading is tested too. Waiting threads sleep, to share the cores.
 test: .venv/built
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --dist worksteal --maxprocesses 8 -q $(ARGS)
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --dist worksteal --maxprocesses 8 -m "not slow" -q $(ARGS)
 
 lint: .venv/built
 	$(BIN)/ruff check

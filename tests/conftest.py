@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -37,3 +39,25 @@ def reports(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+# Cases whose code paths another test also takes. On the CPU they take minutes, so `make test` leaves them out.
+SLOW = (
+    r"test_families.py::test_family\[.*-(eager-autocast|eager-fp32-True|sdpa-fp32-False|bf16-True|autocast-True)",
+    r"test_skip_padding.py::test_family\[.*-(bf16|autocast)\]",
+    r"test_one_compile_serves_every_mask_and_shape\[.*qwen3",
+    r"test_a_near_miss_gives_eagers_result\[.*-1\d\d\]",
+    r"test_real_weights\[.*(gpt2|llama)",
+    r"test_real_weights_give_eagers_greedy_tokens\[.*SmolLM2",
+    r"test_a_static_cache_gives_eagers_tokens\[.*(qwen3|gemma2|mistral)-(sampling|beams)",
+    r"test_a_model_compiled_in_place_fuses_its_prefill_and_its_steps\[.*mistral",
+    r"test_bf16_logits_for_the_same_prefix\[.*(qwen3|mistral|gemma2)",
+    r"test_fifty_shapes.*mistral",
+    r"test_the_default_model_and_text|test_aot_inductor",
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("gpu") and any(re.search(pattern, item.nodeid) for pattern in SLOW):
+            item.add_marker(pytest.mark.slow)
