@@ -12,9 +12,12 @@ KERNELS = [
     "attention_hopper",
     "attention_ampere",
     "attention_plan",
+    "attention_decode",
+    "attention_merge",
     "norm",
     "rotary",
     "linear_hopper",
+    "linear_few_rows",
     "linear_epilogue",
 ]
 
