@@ -127,7 +127,8 @@ class Decoder {
   float largest_ = negative_infinity(), sum_ = 0.f;  // the sum is this lane's share
 };
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
+// Blackwell needs a few more registers than two blocks on a processor would leave it.
+extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 : 2)
     fusedops_attention_decode(const __grid_constant__ DecodeParams params) {
   const AttentionProblem& problem = params.problem;
   const RowTile tile(params, blockIdx.x / params.splits);
