@@ -58,10 +58,11 @@ def wide(x):
 
 
 def launches(function, *args, **kwargs):
-    """The result, and how often each family's ops really ran."""
+    """The result, and how often each family's ops really ran. Stock attention must not run."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(*args, **kwargs)
     names = [event.name for event in profile.events() if event.name.startswith("fusedops::")]
+    assert not any("scaled_dot_product" in event.name for event in profile.events())
     return result, {family: sum(name.endswith(family) for name in names) for family in FAMILIES}
 
 
