@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from benchmarks.models import FP32_ERROR
 from benchmarks.result import Result
 from fusedops.cli import inputs
 from fusedops.cli.measure import median_of_turns, relative_error, round_milliseconds
@@ -50,4 +51,4 @@ def run(name: str, device: torch.device) -> Iterator[Result]:
         }
         share = len(real["exact"]) / sum(mask.numel() for mask in masks)
         case = f"{BATCHES} batches of {size}, {order}, {share:.0%} real"
-        yield Result("text", case, "ms", median_of_turns(timers), errors, 2 * errors["eager"] + 1e-5)
+        yield Result("text", case, "ms", median_of_turns(timers), errors, 2 * errors["eager"] + FP32_ERROR)

@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from fusedops.patterns.nodes import aten, calls, first
+from fusedops.patterns.nodes import aten, calls, first, is_written
 from fusedops.patterns.writes import written_inputs
 
 READS_STRIDES = (
@@ -68,7 +68,7 @@ def follow_layout(node: Node, result: Tensor) -> dict[Node, Any] | None:
             return None
         if same_layout(new, current.meta["val"]):
             continue
-        if "written" in current.meta:
+        if is_written(current):
             return None
         changed[current] = new
         for user in current.users.keys() - seen:
@@ -82,7 +82,7 @@ def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
     """None where the graph's meaning depends on the strides, or might."""
     transparent = isinstance(node.target, OpOverload) or node.target is operator.getitem
     # Whether a reshape is a view or a copy depends on the strides, and matters once either end is written.
-    if not transparent or calls(node, *READS_STRIDES) or written_inputs(node) or "written" in node.meta:
+    if not transparent or calls(node, *READS_STRIDES) or written_inputs(node) or is_written(node):
         return None
     if not calls(node, *VIEWS_OR_FAILS):
         return evaluate(node.target, node.args, node.kwargs, changed)

@@ -15,6 +15,7 @@ from fusedops.patterns.nodes import (
     first,
     is_plain,
     is_tensor,
+    is_written,
     number,
     packet,
     same,
@@ -45,7 +46,7 @@ class Affine:
 
 def _is_settled(argument: object) -> bool:
     """What a node computes says nothing about a tensor that is written afterwards."""
-    return is_tensor(argument) and "written" not in argument.meta
+    return is_tensor(argument) and not is_written(argument)
 
 
 def affine(argument: Any) -> Affine | None:

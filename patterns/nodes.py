@@ -83,7 +83,7 @@ def results_of(node: Node) -> list[tuple[int, Node]]:
 def number(argument: object) -> float | None:
     """The value of a constant, however it is held. A float that Dynamo made dynamic is guarded on."""
     if is_tensor(argument):
-        exact = _scalar(argument) if value(argument).dim() == 0 and "written" not in argument.meta else None
+        exact = _scalar(argument) if value(argument).dim() == 0 and not is_written(argument) else None
         return None if exact is None else rounded(exact, value(argument).dtype)
     if isinstance(argument, Node):
         argument = argument.meta.get("val")

@@ -24,6 +24,7 @@ from fusedops.patterns.nodes import (
     is_last_axis,
     is_plain,
     is_tensor,
+    is_written,
     number,
     operands,
     rounded,
@@ -68,7 +69,7 @@ class Scores:
             return
         require(is_tensor(addend), "a constant is added to its scores")
         require(value(addend).dtype in FLOATS, f"its additive mask is {value(addend).dtype}")
-        kept, hiding = (_choice(addend) if "written" not in addend.meta else None) or (None, None)
+        kept, hiding = (_choice(addend) if not is_written(addend) else None) or (None, None)
         if rounded_to and rounded_to != value(addend).dtype:  # which can turn a finite fill into -inf
             addend = self.edit.emit_once(aten.to.dtype, addend, rounded_to)
             hiding = hiding and replace(hiding, fill=rounded(hiding.fill, rounded_to))
@@ -135,14 +136,14 @@ def _is_half_min(hiding: Hiding) -> bool:
 
 
 def _before_moves(argument: Any) -> Any:
-    while (calls(argument, *MOVES) or is_cast(argument)) and "written" not in argument.meta:
+    while (calls(argument, *MOVES) or is_cast(argument)) and not is_written(argument):
         argument = first(argument)
     return argument
 
 
 def _is_zero(argument: Any) -> bool:
     source = _before_moves(argument)
-    return (calls(source, aten.zeros, aten.new_zeros, aten.zeros_like) and "written" not in source.meta) or (
+    return (calls(source, aten.zeros, aten.new_zeros, aten.zeros_like) and not is_written(source)) or (
         number(source) == 0
     )
 
@@ -150,7 +151,7 @@ def _is_zero(argument: Any) -> bool:
 def _is_moderate(argument: Any) -> bool:
     """Zero, or looked up in an embedding table, whose entries are taken to lie far above any mask's fill."""
     source = _before_moves(argument)
-    return _is_zero(source) or (calls(source, aten.embedding) and "written" not in source.meta)
+    return _is_zero(source) or (calls(source, aten.embedding) and not is_written(source))
 
 
 def _choice(node: Node) -> tuple[Any, Hiding] | None:

@@ -63,11 +63,13 @@ def _equal(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 
 
+def is_empty(node: Node) -> bool:
+    return _equal(math.prod(shape_of(node)), 0)
+
+
 def sole_piece(node: Node) -> Node | None:
     """The one tensor of a `cat` whose others are empty, as on a cache's first step."""
-    pieces = (
-        [piece for piece in first(node) if not _equal(math.prod(shape_of(piece)), 0)] if calls(node, aten.cat) else []
-    )
+    pieces = [piece for piece in first(node) if not is_empty(piece)] if calls(node, aten.cat) else []
     return pieces[0] if len(pieces) == 1 else None
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.masks import NOT, Affine, Visibility, affine
@@ -26,7 +25,7 @@ from fusedops.patterns.nodes import (
     same_shape,
     value,
 )
-from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, has_tensors, shape_of
+from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, has_tensors, is_empty, shape_of
 from fusedops.patterns.refusal import require
 
 # An additive mask hides a key from here down: BERT's own -10000 counts, in every type.
@@ -150,8 +149,6 @@ def _projected_from(node: Any) -> set[Any]:
     if calls(node, operator.getitem) and calls(first(node), ops._rotary):
         return _projected_from(first(node).args[node.args[1]])
     operands = node.all_input_nodes[: 2 if calls(node, aten.add, aten.cat) else 1]
-    return set().union(*(_projected_from(operand) for operand in operands if _has_entries(operand)))
-
-
-def _has_entries(operand: Node) -> bool:
-    return has_tensors(operand) and not statically_known_true(math.prod(shape_of(operand)) == 0)
+    return set().union(
+        *(_projected_from(operand) for operand in operands if has_tensors(operand) and not is_empty(operand))
+    )

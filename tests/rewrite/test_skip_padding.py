@@ -44,7 +44,7 @@ def assert_matches_where_real(actual, model, inputs, compared=None):
     real = inputs["attention_mask"].bool()
     compared = real if compared is None else compared
     twin = exact_twin(model)
-    twin.set_attn_implementation("sdpa" if twin._supports_sdpa and real.numel() else "eager")
+    twin.set_attn_implementation("sdpa" if twin._supports_sdpa else "eager")
     with torch.autocast(model.device.type, enabled=False):
         exact = twin(**inputs)
     results = ([x for x in tensors_in(each) if x.dim() > 2] for each in (actual, model(**inputs), exact))
