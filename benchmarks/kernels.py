@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusedops
 from benchmarks.result import Result
-from benchmarks.timing import Inputs, input_sets, microseconds
+from benchmarks.timing import Backward, Inputs, input_sets, microseconds
 from benchmarks.workloads import ragged_lengths
 from fusedops.cli.measure import relative_error
 
@@ -33,6 +34,7 @@ class Case:
     scales: dict[int, float] = field(default_factory=dict)  # by input, where it is not 1
     dtype: torch.dtype | None = None
     sample: Callable[[Tensor], Tensor] = lambda x: x  # the part of each input and of the result that is checked
+    backward: bool = False  # the last input is then the result's gradient, and the backward alone is timed
 
 
 def inductor(function: Function) -> Function:
@@ -62,6 +64,11 @@ def dense_attention(gpu: bool, backends: dict[str, SDPBackend], dtype: torch.dty
 def attention(gpu: bool) -> Iterator[Case]:
     cudnn = {"cuDNN": SDPBackend.CUDNN_ATTENTION} if gpu else {}
     return dense_attention(gpu, cudnn | {"PyTorch flash": SDPBackend.FLASH_ATTENTION})
+
+
+def attention_backward(gpu: bool) -> Iterator[Case]:
+    for case in attention(gpu):
+        yield replace(case, shapes=[*case.shapes, case.shapes[0]], operations=2.5 * case.operations, backward=True)
 
 
 def attention_fp32(gpu: bool) -> Iterator[Case]:
@@ -169,7 +176,7 @@ def rotary(gpu: bool) -> Iterator[Case]:
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (attention, attention_fp32, varlen, linear, siblings, norm, rotary)
+    for suite in (attention, attention_backward, attention_fp32, varlen, linear, siblings, norm, rotary)
 }
 
 
@@ -177,7 +184,10 @@ SUITES = {
 def run(suite: str, device: torch.device) -> Iterator[Result]:
     for case in SUITES[suite](device.type == "cuda"):
         torch.compiler.reset()
-        yield _measure(suite, case, device)
+        # A backward runs on its forward's stream, and a CUDA graph cannot be captured on the default one.
+        with torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else nullcontext():
+            result = _measure(suite, case, device)
+        yield result
 
 
 def _measure(suite: str, case: Case, device: torch.device) -> Result:
@@ -187,7 +197,10 @@ def _measure(suite: str, case: Case, device: torch.device) -> Result:
         return [(torch.randn(s, device=device) * case.scales.get(i, 1)).to(dtype) for i, s in enumerate(case.shapes)]
 
     sets, contenders = input_sets(make), case.peers | {"fusedops": case.ours}
-    exact = tree_leaves(case.reference(*(case.sample(x).double() for x in sets[0])))
+    reference = case.reference
+    if case.backward:
+        reference, contenders = Backward(reference), {name: Backward(each) for name, each in contenders.items()}
+    exact = tree_leaves(reference(*(case.sample(x).double() for x in sets[0])))
     results = {name: tree_leaves(function(*sets[0])) for name, function in contenders.items()}
     errors = {name: sum(map(relative_error, map(case.sample, each), exact)) for name, each in results.items()}
 

@@ -1,5 +1,6 @@
 """Times kernels without the host's launch cost, and without help from a warm L2."""
 
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,10 +22,26 @@ def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
     return [first, *(make() for _ in range(min(count, 32) - 1))]
 
 
+class Backward:
+    """Runs a function once for each set of inputs, and from then on only its backward."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+        self._graphs: dict[Tensor, tuple[Tensor, list[Tensor]]] = {}
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *arguments, outer = inputs
+        if outer not in self._graphs:
+            with torch.enable_grad():
+                leaves = [x.detach().requires_grad_() for x in arguments]
+                self._graphs[outer] = self._function(*leaves), leaves
+        return torch.autograd.grad(*self._graphs[outer], outer, retain_graph=True)
+
+
 def _gpu_timer(function: Callable[..., Any], sets: list[Inputs]) -> Callable[[], float]:
     graph, start, end = torch.cuda.CUDAGraph(), torch.cuda.Event(True), torch.cuda.Event(True)
     calls = sets * max(1, 8 // len(sets))
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         results = [function(*inputs) for inputs in calls]  # held, so that each call writes memory of its own
 
     def timer() -> float:
@@ -51,8 +68,8 @@ def _cpu_timer(function: Callable[..., Any], sets: list[Inputs]) -> Callable[[],
 def microseconds(contenders: Mapping[str, Callable[..., Any]], sets: list[Inputs]) -> dict[str, float]:
     """Each contender's median time for one call."""
     make_timer = _gpu_timer if sets[0][0].is_cuda else _cpu_timer
-    for function in contenders.values():
-        function(*sets[0])
+    for function, inputs in itertools.product(contenders.values(), sets):
+        function(*inputs)
     return median_of_turns({name: make_timer(function, sets) for name, function in contenders.items()})
 
 

@@ -4,6 +4,7 @@ from fusedops.explanation import explain
 from fusedops.export import rewrite
 from fusedops.ops.attention import attention, attention_varlen
 from fusedops.ops.linear import gated_linear, linear, matmul
+from fusedops.ops.loss import linear_cross_entropy
 from fusedops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusedops.ops.rotary import rotary, rotary_, rotary_tables
 from fusedops.report import NearMiss, Report
@@ -22,6 +23,7 @@ __all__ = [
     "gated_linear",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "rewrite",
     "rms_norm",

@@ -33,3 +33,21 @@ def check_op(name, *args, **options):
     actual, plain = getattr(fusedops, name)(*args, **options), getattr(reference, name)
     assert_accurate(actual, plain(*args, **options), plain(*widen(args), **widen(options)))
     return actual
+
+
+def gradients(function, *args, **options):
+    """The results, and each floating-point argument's gradient for a seeded one of theirs, which fits every type."""
+    args, options = tree_map_only(
+        torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), (args, options)
+    )
+    inputs = [x for x in tree_leaves((args, options)) if torch.is_tensor(x) and x.requires_grad]
+    results, generator = tree_leaves(function(*args, **options)), torch.Generator().manual_seed(0)
+    outer = [(torch.randn(y.shape, generator=generator) * 32).round().div(32).to(y) for y in results]
+    return [y.detach() for y in results], torch.autograd.grad(results, inputs, outer, materialize_grads=True)
+
+
+def check_gradients(name, *args, **options):
+    """`check_op` for the results and the gradients, which it returns."""
+    actual, plain = gradients(getattr(fusedops, name), *args, **options), getattr(reference, name)
+    assert_accurate(actual, gradients(plain, *args, **options), gradients(plain, *widen(args), **widen(options)))
+    return actual[1]

@@ -16,7 +16,10 @@ ACTIVATIONS = {
 }
 
 
-def attention(q, k, v, mask=None, scale=None, causal=False, window_left=-1, window_right=-1, softcap=0.0, bias=None):
+def attention(
+    q, k, v, mask=None, scale=None, causal=False, window_left=-1, window_right=-1, softcap=0.0, bias=None, factors=1
+):
+    """`factors` multiply the weights, as dropout does."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
@@ -33,7 +36,8 @@ def attention(q, k, v, mask=None, scale=None, causal=False, window_left=-1, wind
         scores = scores.masked_fill(ahead < -window_left, -math.inf)
     if right >= 0:
         scores = scores.masked_fill(ahead > right, -math.inf)
-    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0) * factors
     return weights.to(v.dtype) @ v
 
 
@@ -87,6 +91,12 @@ def linear(x, weight, bias=None, activation="none", residual=None):
 
 def gated_linear(x, gate_weight, up_weight, activation="silu"):
     return linear(x, gate_weight, activation=activation) * F.linear(x, up_weight)
+
+
+def linear_cross_entropy(x, weight, target, bias=None, ignore_index=-100, reduction="mean"):
+    logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, len(weight))
+    loss = F.cross_entropy(logits, target.flatten(), ignore_index=ignore_index, reduction=reduction)
+    return loss.view(target.shape) if reduction == "none" else loss
 
 
 def matmul(a, b, bias=None, c=None, alpha=1.0, beta=0.0, activation="none"):

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/dropout.h"
 #include "common/mask_plan.h"
 #include "common/types.h"
 
@@ -39,11 +40,19 @@ struct AttentionProblem {
   // What a query that sees no key gives, as [batch, kv_heads, 1, dim] in fp32. Without it, zeros.
   Strided empty_rows;
 
+  Dropout dropout;  // of the weights
+
+  // For a backward pass, each query's log-sum-exp as [batch, heads, queries, 2] in fp32. It is held as two terms, the
+  // largest score and the rest, since beside a mask's fill of -3e38 the rest would be rounded away.
+  Strided log_sums;
+
+  FUSEDOPS_INLINE constexpr bool trains() const { return dropout.is_on() || log_sums.dtype != Dtype::kNone; }
+
   FUSEDOPS_INLINE constexpr bool is_packed() const { return query_offsets != nullptr; }
 
   // A few new queries before a longer run of keys, as in a step of decoding.
   FUSEDOPS_INLINE constexpr bool decodes(int most_queries) const {
-    return !is_packed() && queries <= most_queries && queries < keys;
+    return !is_packed() && !trains() && queries <= most_queries && queries < keys;
   }
 
   // Packed rows past the last offset form one more sequence, which has no keys.
@@ -80,6 +89,13 @@ struct AttentionProblem {
   // first_slot(i + 1), which are enough for it, and at most one of them is spare.
   FUSEDOPS_INLINE constexpr int first_slot(int index, int tile) const { return first_query_of(index) / tile + index; }
   FUSEDOPS_INLINE constexpr int packed_slots(int tile) const { return queries / tile + sequences(); }
+};
+
+struct AttentionGradients {
+  AttentionProblem forward;  // with its `out` and `log_sums`
+  Strided d_out, dq, dk, dv;
+  Strided d_scores;  // if a bias needs its gradient: [batch, heads, queries, keys] in fp32, which starts as zeros
+  bool reproducible;
 };
 
 }  // namespace fusedops

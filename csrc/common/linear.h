@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/types.h"
+#include "common/sums.h"
 
 namespace fusedops {
 
@@ -13,6 +13,8 @@ constexpr float kGeluTanhCubic = kGeluTanhLinear * 0.044715f;
 // The sigmoid form, which CLIP calls quick GELU, is x * sigmoid(x * kGeluSigmoidSlope).
 constexpr float kGeluSigmoidSlope = 1.702f;
 
+constexpr float kNormalPeak = 0.3989422804014327f;  // 1 / sqrt(2 pi), for exact GELU's derivative
+
 // What follows the product:  y = activation(y + bias) * up + residual.  All operands have y's type.
 struct EpilogueProblem {
   Rows y, bias, up, residual;
@@ -20,10 +22,24 @@ struct EpilogueProblem {
   int columns;
   Activation activation;
 
+  // For a backward pass: the product, bias included, is kept here rather than in y, and `up` is kept too.
+  Rows before;
+
+  FUSEDOPS_INLINE constexpr bool keeps() const { return before.dtype != Dtype::kNone; }
+
   FUSEDOPS_INLINE constexpr bool has_work() const {
-    return activation != Activation::kNone || bias.dtype != Dtype::kNone || up.dtype != Dtype::kNone ||
+    return keeps() || activation != Activation::kNone || bias.dtype != Dtype::kNone || up.dtype != Dtype::kNone ||
            residual.dtype != Dtype::kNone;
   }
+};
+
+// The backward of activation(before) * up. All operands but the sums have one type, and `up` may be absent.
+struct ActivationGradients {
+  Rows dy, before, up;
+  Rows d_before, d_up;
+  ColumnSums sums;  // of the two, which are the biases' gradients
+  Index rows;
+  Activation activation;
 };
 
 // The product and its epilogue in one kernel. With `up_weight`, `up` is a second product of the same x.

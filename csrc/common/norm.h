@@ -1,10 +1,11 @@
 #pragma once
 
-#include "common/types.h"
+#include "common/dropout.h"
+#include "common/sums.h"
 
 namespace fusedops {
 
-// total = x + residual, rounded to total's type;  y = normalise(total) * (weight + weight_offset) + bias
+// total = dropout(x) + residual, rounded to total's type;  y = normalise(total) * (weight + weight_offset) + bias
 struct NormProblem {
   Rows x, residual;
   Rows weight, bias;  // one row each
@@ -15,6 +16,20 @@ struct NormProblem {
   float eps;
   bool centered;  // LayerNorm subtracts the mean, RMSNorm does not
   float weight_offset;
+  Dropout dropout;
+};
+
+// The row's mean and variance are worked out again from `total`, which costs less than storing them.
+struct NormGradients {
+  Rows total, weight;
+  Rows dy, d_total;     // the second is absent if nothing read the total
+  Rows dx, d_residual;  // the second is absent unless dropout or its type sets it apart from dx
+  ColumnSums sums;      // of the weight and the bias
+  Index rows;
+  float eps;
+  bool centered;
+  float weight_offset;
+  Dropout dropout;
 };
 
 }  // namespace fusedops

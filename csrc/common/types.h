@@ -6,6 +6,12 @@
 // code that runs on a processor without that set, so shared functions are always inlined.
 #define FUSEDOPS_INLINE __attribute__((always_inline)) inline
 
+#ifdef __CUDACC_RTC__
+#define FUSEDOPS_UNROLL _Pragma("unroll")
+#else
+#define FUSEDOPS_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace fusedops {
 
 using Index = long long;

@@ -99,6 +99,11 @@ FUSEDOPS_INLINE const float* floats_of(float* buffer, const Rows& rows, Index ro
                                     : floats_of(buffer, rows.data, rows.dtype, row * rows.stride + column, count);
 }
 
+// Does nothing for an absent operand.
+FUSEDOPS_INLINE void store_floats(const Rows& rows, Index row, int column, const float* source, int count) {
+  if (rows.dtype != Dtype::kNone) narrow(rows.data, rows.dtype, row * rows.stride + column, source, count);
+}
+
 // For elements `stride` apart.
 inline void gather(float* destination, const void* data, Dtype dtype, Index offset, Index stride, int count) {
   if (stride == 1) return widen(destination, data, dtype, offset, count);

@@ -3,10 +3,13 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention.h"
+#include "cpu/attention_backward.h"
 #include "cpu/decode.h"
 #include "cpu/epilogue.h"
+#include "cpu/loss.h"
 #include "cpu/mask_plan.h"
 #include "cpu/norm.h"
+#include "cpu/norm_backward.h"
 #include "cpu/product.h"
 #include "cpu/rotary.h"
 
@@ -16,7 +19,18 @@
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    FUSEDOPS_NAME(FUSEDOPS_ISA), attention, decode, plan_mask, short_product, norm, rotary, epilogue};
+const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
+                          attention,
+                          decode,
+                          plan_mask,
+                          short_product,
+                          norm,
+                          rotary,
+                          epilogue,
+                          loss,
+                          attention_backward,
+                          norm_backward,
+                          activation_backward,
+                          column_sums};
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -3,6 +3,7 @@
 
 #include "common/attention.h"
 #include "common/linear.h"
+#include "common/loss.h"
 #include "common/norm.h"
 #include "common/rotary.h"
 
@@ -22,6 +23,10 @@ struct ShortProduct {
 // With no more queries than this, a lane for each would leave most lanes idle.
 constexpr int kMaxDecodeQueries = 4;
 
+struct alignas(64) ScratchLine {
+  float values[16];
+};
+
 struct Kernels {
   const char* name;
 
@@ -37,7 +42,22 @@ struct Kernels {
   void (*norm)(const NormProblem&, Index begin, Index end);
   void (*rotary)(const RotaryProblem&, Index begin, Index end);
   void (*epilogue)(const EpilogueProblem&, Index begin, Index end);
+  void (*loss)(const LossProblem&, Index begin, Index end);
+
+  // The item is one K and V head of one sequence. `scratch` has scratch_lines for each of its keys.
+  void (*attention_backward)(const AttentionGradients&, Index item, ScratchLine* scratch);
+  // An item is a worker of the problem's sums, whose partials start as zeros.
+  void (*norm_backward)(const NormGradients&, Index begin, Index end);
+  void (*activation_backward)(const ActivationGradients&, Index begin, Index end);
+  // An item is a column.
+  void (*column_sums)(const ColumnSums&, Index begin, Index end);
 };
+
+// Whole panels of the widest build.
+FUSEDOPS_INLINE int key_sum_stride(int head_dim) { return ceil_div(head_dim, 32) * 32; }
+
+// For the sums of dk and dv, and three values for each query of a tile.
+FUSEDOPS_INLINE int scratch_lines(int head_dim) { return (2 * key_sum_stride(head_dim) + 3 * kTileQueries) / 16; }
 
 FUSEDOPS_INLINE Index attention_slots(const AttentionProblem& problem) {
   return problem.is_packed() ? problem.packed_slots(kTileQueries) : ceil_div(problem.queries, kTileQueries);

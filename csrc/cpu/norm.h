@@ -8,33 +8,62 @@ namespace fusedops::cpu::FUSEDOPS_ISA {
 
 constexpr int kResidentWidth = 16 * kPiece;
 
+// Applies dropout to whole vectors of a row, from a column that is a multiple of eight.
+inline void drop(const Dropout& dropout, float* destination, const float* source, Index row, int column, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    unsigned kept = dropout.kept_in_row(row, column + i);
+    if (kLanes > Dropout::kDraws) kept |= dropout.kept_in_row(row, column + i + Dropout::kDraws) << Dropout::kDraws;
+    store(destination + i, load(source + i) * kept_scales(kept, dropout.scale));
+  }
+}
+
 class NormRow {
  public:
   explicit NormRow(const NormProblem& problem) : problem_(problem) {}
 
-  void normalise(Index row) {
+  // Turns to this row, and measures it.
+  void start(Index row) {
     row_ = row;
     held_ = -1;
     const double width = problem_.width;
-    const float mean = problem_.centered ? deviations(0.f).sum / width : 0.f;
+    mean_ = problem_.centered ? deviations(0.f).sum / width : 0.f;
 
-    // The deviations' own mean is the rounding error of `mean`. Taking it out keeps a constant row exactly zero, and
+    // The deviations' own mean is the rounding error of the mean. Taking it out keeps a constant row exactly zero, and
     // small noise around a large value accurate.
-    const Sums sums = deviations(mean);
+    const Sums sums = deviations(mean_);
     const double drift = problem_.centered ? sums.sum / width : 0.0, variance = sums.squares / width - drift * drift;
-    const float scale = 1.0 / __builtin_sqrt((variance < 0.0 ? 0.0 : variance) + problem_.eps);
+    drift_ = drift;
+    scale_ = 1.0 / __builtin_sqrt((variance < 0.0 ? 0.0 : variance) + problem_.eps);
+  }
 
+  float scale() const { return scale_; }
+  Floats normalised(Floats values) const { return (values - mean_ - drift_) * scale_; }
+
+  void normalise(Index row) {
+    start(row);
     each_piece([&](const float* values, int column, int count) {
       const float* weight = floats_of(buffers_[0], problem_.weight, 0, column, count);
       const float* bias = floats_of(buffers_[1], problem_.bias, 0, column, count);
       for (int i = 0; i < count; i += kLanes) {
-        Floats y = (load(values + i) - mean - float(drift)) * scale;
+        Floats y = normalised(load(values + i));
         if (weight) y *= load(weight + i) + problem_.weight_offset;
         if (bias) y += load(bias + i);
         store(buffers_[0] + i, y);
       }
       narrow(problem_.y.data, problem_.y.dtype, row * problem_.y.stride + column, buffers_[0], count);
     });
+  }
+
+  // Calls visit(values, column, count) for each kPiece of the row's total.
+  template <class Visit>
+  FUSEDOPS_INLINE void each_piece(Visit visit) {
+    for (int column = 0; column < problem_.width; column += kPiece) {
+      const int count = lesser(kPiece, problem_.width - column);
+      float* values = total_ + column % kResidentWidth;
+      if (column > held_ || problem_.width > kResidentWidth) form_total(values, column, count);
+      held_ = greater(held_, column);
+      visit(values, column, count);
+    }
   }
 
  private:
@@ -62,24 +91,16 @@ class NormRow {
     return sums;
   }
 
-  // Calls visit(values, column, count) for each kPiece of the row's total.
-  template <class Visit>
-  FUSEDOPS_INLINE void each_piece(Visit visit) {
-    for (int column = 0; column < problem_.width; column += kPiece) {
-      const int count = lesser(kPiece, problem_.width - column);
-      float* values = total_ + column % kResidentWidth;
-      if (column > held_ || problem_.width > kResidentWidth) form_total(values, column, count);
-      held_ = greater(held_, column);
-      visit(values, column, count);
-    }
-  }
-
   void form_total(float* values, int column, int count) {
     const Rows& total = problem_.total;
     if (problem_.residual.dtype == Dtype::kNone) {
       return widen(values, problem_.x.data, problem_.x.dtype, row_ * problem_.x.stride + column, count);
     }
     const float* x = floats_of(buffers_[0], problem_.x, row_, column, count);
+    if (problem_.dropout.is_on()) {
+      drop(problem_.dropout, buffers_[0], x, row_, column, count);
+      x = buffers_[0];
+    }
     const float* residual = floats_of(buffers_[1], problem_.residual, row_, column, count);
     for (int i = 0; i < count; i += kLanes) store(values + i, load(x + i) + load(residual + i));
     if (total.data != nullptr) narrow(total.data, total.dtype, row_ * total.stride + column, values, count);
@@ -91,6 +112,7 @@ class NormRow {
 
   const NormProblem& problem_;
   Index row_ = 0;
+  float mean_ = 0.f, drift_ = 0.f, scale_ = 1.f;
   int held_ = -1;  // the last piece formed so far
   alignas(Floats) float total_[kResidentWidth], buffers_[2][kPiece];
 };

@@ -37,6 +37,11 @@ FUSEDOPS_INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// `scale` in each lane whose bit is set, and zero in the others.
+FUSEDOPS_INLINE Floats kept_scales(unsigned bits, float scale) {
+  return ((Words{} + bits) >> Words(lane_numbers()) & 1) != 0 ? splat(scale) : Floats{};
+}
+
 FUSEDOPS_INLINE float sum_of(Floats values) {
   for (int half = kLanes / 2; half > 0; half /= 2) {
     for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];

@@ -1,217 +1,8 @@
-// The attention ops.
-#include <atomic>
-#include <cmath>
-
-#include "cpu/kernels.h"
-#include "cuda/launch/alignment.h"
-#include "cuda/launch/launch.h"
-#include "ops/mask_plan.h"
+// The attention ops. Where a gradient is needed, Python turns them to those of attention_training.cpp.
+#include "ops/attention.h"
 
 namespace fusedops::ops {
 namespace {
-
-// Builds the problem one concern at a time, and keeps alive the tensors that it points into.
-class Attention {
- public:
-  // Packed tensors are [tokens, heads, dim], and the others [batch, heads, tokens, dim].
-  Attention(const char* op, const Tensor& q, const Tensor& k, const Tensor& v, bool packed)
-      : q_("q", q), k_("k", k), v_("v", v), call_(op, q_), packed_(packed) {
-    const char* layout = packed ? "[tokens, heads, dim]" : "[batch, heads, tokens, dim]";
-    for (const Operand* x : {&q_, &k_, &v_}) {
-      call_.require_like_first(*x);
-      call_.require(x->rank() == (packed ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ", layout);
-    }
-    call_.require(k_.size(-1) == q_.size(-1) && (packed || k_.size(0) == q_.size(0)), "k has shape ", k_.sizes,
-                  ", but its ", packed ? "" : "batch and ", "head size must match q's ", q_.sizes);
-    call_.require_shape(v_, k_.sizes);
-    call_.require(k_.size(1) > 0 ? q_.size(1) % k_.size(1) == 0 : q_.size(1) == 0, "k has ", k_.size(1),
-                  " heads, which does not divide q's ", q_.size(1), " heads");
-    const Index dim = q_.size(-1);
-    call_.require(dim >= 1 && dim <= kMaxHeadDim, "the head size is ", dim, ", but must be from 1 to ", kMaxHeadDim);
-    if (call_.on_gpu()) {
-      call_.require(dim % 8 == 0, "the head size is ", dim, ", but on a GPU it must be a multiple of 8");
-      const char* obstacle = cuda::attention_obstacle(q_.dtype, call_.card());
-      call_.require(obstacle == nullptr, obstacle);
-    }
-
-    const int token_axis = packed ? 0 : 2;
-    problem_.batch = packed ? 0 : call_.bounded(q_.size(0), "the batch", kMaxTokens);
-    problem_.heads = call_.bounded(q_.size(1), "the number of heads");
-    problem_.kv_heads = int(k_.size(1));
-    problem_.queries = call_.bounded(q_.size(token_axis), "the number of queries", kMaxTokens);
-    problem_.keys = call_.bounded(k_.size(token_axis), "the number of keys", kMaxTokens);
-    problem_.head_dim = int(dim);
-    problem_.padded_length = kMaxTokens;
-  }
-
-  void set_scores(std::optional<double> scale, double softcap, double dropout_p) {
-    problem_.scale = scale.value_or(1.0 / std::sqrt(double(problem_.head_dim)));
-    problem_.softcap = softcap;
-    call_.require(std::isfinite(problem_.scale), "scale is ", problem_.scale, ", but must be finite");
-    call_.require(softcap == 0 || (softcap >= 1e-20 && softcap <= 1e20), "softcap is ", softcap,
-                  ", but must be 0, or from 1e-20 to 1e20");
-    call_.require(dropout_p == 0, "dropout_p is ", dropout_p, ", but only 0 is supported");
-  }
-
-  void set_window(bool causal, Index left, Index right) {
-    call_.require(left >= -1, "window_left is ", left, ", but must be a number of keys, or -1 for no limit");
-    call_.require(right >= -1, "window_right is ", right, ", but must be a number of keys, or -1 for no limit");
-    set_band(left < 0 ? -kMaxTokens : -left, causal ? 0 : right < 0 ? kMaxTokens : right);
-  }
-
-  // Bounds on key - query, both counted from the first.
-  void set_offsets(std::optional<int64_t> lowest, std::optional<int64_t> highest) {
-    constexpr Index kFar = Index(4) * kMaxTokens;
-    const Index diagonal = problem_.keys - problem_.queries;
-    set_band(clamped<Index>(lowest.value_or(-kFar), -kFar, kFar) - diagonal,
-             clamped<Index>(highest.value_or(kFar), -kFar, kFar) - diagonal);
-  }
-
-  void add_mask(const Operand& mask) {
-    if (mask.type != ScalarType::Bool) return add_bias(mask);
-    require_broadcasts(mask);
-    if (scores().elements() == 0) return;
-    // An axis that repeats is planned once.
-    const Operand full = mask.broadcast(scores());
-    Shape sizes = full.sizes;
-    for (int axis = 0; axis < 3; ++axis) sizes[axis] = full.stride(axis) == 0 ? 1 : sizes[axis];
-    set_plan(PlanTensors::of_mask(call_, full.view(sizes, full.strides)));
-  }
-
-  void set_plan(const PlanTensors& plan) {
-    plan_ = plan;
-    problem_.plan = plan_.checked(call_, scores());
-  }
-
-  void add_bias(const Operand& bias) {
-    if (!bias) return;
-    call_.require(bias.dtype != Dtype::kNone, bias.name, " is ", type_name(bias.type), ", but must be ",
-                  std::string_view(bias.name) == "mask" ? "bool, " : "", "float32, float16 or bfloat16");
-    require_broadcasts(bias);
-    problem_.biases[problem_.biases[0].dtype != Dtype::kNone] = bias.strided();
-  }
-
-  void set_empty_rows(const Operand& rows) {
-    if (!rows) return;
-    call_.require_on_device(rows);
-    call_.require_shape(rows, {problem_.batch, problem_.kv_heads, 1, problem_.head_dim});
-    call_.require(rows.dtype == Dtype::kFloat32, rows.name, " must be float32");
-    empty_rows_ = rows.last_axis_is_dense() ? rows : call_.dense_copy(rows);
-    problem_.empty_rows = empty_rows_.strided();
-  }
-
-  void set_sequences(const Operand& query_offsets, const Operand& key_offsets, Index max_queries, Index max_keys) {
-    query_offsets_ = checked_offsets(query_offsets, problem_.queries, "max_seqlen_q", max_queries);
-    key_offsets_ = checked_offsets(key_offsets, problem_.keys, "max_seqlen_k", max_keys);
-    call_.require_shape(key_offsets_, query_offsets_.sizes);
-    problem_.batch = call_.bounded(query_offsets_.size(0) - 1, "the number of sequences", kMaxTokens);
-    problem_.query_offsets = static_cast<const int*>(query_offsets_.data);
-    problem_.key_offsets = static_cast<const int*>(key_offsets_.data);
-  }
-
-  // Self-attention over the packed rows of a padded batch.
-  void set_packing(const Packing& packing, Index padded_length) {
-    packing.check(call_);
-    call_.require_shape(packing.positions, {problem_.queries});
-    call_.require(problem_.keys == problem_.queries, "q and k must have the same rows");
-    set_sequences(packing.offsets, packing.offsets, padded_length, padded_length);
-    problem_.padded_length = call_.bounded(padded_length, "the padded length", kMaxTokens);
-    problem_.positions = static_cast<const Index*>(packing.positions.data);
-  }
-
-  Tensor run() {
-    // The heads of one token lie side by side, which is how the next linear reads them.
-    const Index dim = problem_.head_dim, token = greater(problem_.heads, 1) * dim;
-    const Operand out = packed_ ? call_.empty(q_.sizes, q_.type)
-                                : call_.empty(q_.sizes, {greater(problem_.queries, 1) * token, dim, token, 1}, q_.type);
-    if (out.sizes.elements() == 0) return *out.tensor;
-    problem_.q = readable(q_);
-    problem_.k = readable(k_);
-    problem_.v = readable(v_);
-    problem_.out = heads_of(out);
-
-    if (call_.on_gpu()) {
-      Operand workspace;
-      cuda::attention(problem_, call_.stream(),
-                      [&](Index words) { return (workspace = call_.empty({words}, ScalarType::Int)).data; });
-    } else if (problem_.decodes(cpu::kMaxDecodeQueries)) {
-      call_.in_parallel(cpu::kernels().decode, problem_, Index(problem_.batch) * problem_.kv_heads,
-                        problem_.keys * dim);
-    } else {
-      run_on_cpu();
-    }
-    return *out.tensor;
-  }
-
- private:
-  Shape scores() const {
-    return {problem_.batch, problem_.heads, packed_ ? problem_.padded_length : problem_.queries,
-            packed_ ? problem_.padded_length : problem_.keys};
-  }
-
-  void set_band(Index low, Index high) {
-    problem_.band_low = clamped<Index>(low, -kMaxTokens, kMaxTokens);
-    problem_.band_high = clamped<Index>(high, -kMaxTokens, kMaxTokens);
-  }
-
-  void require_broadcasts(const Operand& operand) const {
-    call_.require_on_device(operand);
-    call_.require(operand.broadcasts_to(scores()), operand.name, " has shape ", operand.sizes,
-                  ", which does not broadcast to [batch, heads, queries, keys] = ", scores());
-  }
-
-  // Only the CPU can look at the values without stalling a stream.
-  Operand checked_offsets(Operand offsets, int tokens, const char* longest_name, Index longest) const {
-    call_.require_on_device(offsets);
-    call_.require(offsets.type == ScalarType::Int, offsets.name, " is ", type_name(offsets.type),
-                  ", but must be int32");
-    call_.require(offsets.rank() == 1 && offsets.size(0) >= 1, offsets.name, " has shape ", offsets.sizes,
-                  ", but must be [sequences + 1]");
-    call_.require(longest >= 0, longest_name, " is ", longest, ", but must not be negative");
-    if (!offsets.last_axis_is_dense()) offsets = call_.dense_copy(offsets);
-    if (call_.on_gpu()) return offsets;
-
-    const int* at = static_cast<const int*>(offsets.data);
-    call_.require(at[0] == 0, offsets.name, " starts at ", at[0], ", but must start at 0");
-    for (Index i = 1; i < offsets.size(0); ++i) {
-      call_.require(at[i] >= at[i - 1], offsets.name, " falls from ", at[i - 1], " to ", at[i], " at index ", i);
-      call_.require(at[i] <= tokens, offsets.name, " reaches ", at[i], ", but there are only ", tokens, " tokens");
-      call_.require(at[i] - at[i - 1] <= longest, longest_name, " is ", longest, ", but sequence ", i - 1, " has ",
-                    at[i] - at[i - 1], " tokens");
-    }
-    return offsets;
-  }
-
-  Strided heads_of(const Operand& x) const {
-    Strided strided = x.strided();
-    if (packed_) std::swap(strided.strides[1], strided.strides[2]);
-    return strided;
-  }
-
-  // The kernels need a dense last axis, and on a GPU rows that start on 16 bytes. Anything else is copied.
-  Strided readable(Operand& x) const {
-    const bool aligned = !call_.on_gpu() || cuda::is_aligned(x.strided(), cuda::kWidestAccess / size_of(x.dtype));
-    if (!x.last_axis_is_dense() || !aligned) x = call_.dense_copy(x);
-    return heads_of(x);
-  }
-
-  // Masks make tiles uneven, so each thread takes the next one as it becomes free.
-  void run_on_cpu() const {
-    const auto kernel = cpu::kernels().attention;
-    const Index items = cpu::attention_items(problem_);
-    std::atomic<Index> next = 0;
-    call_.in_parallel(items, Index(cpu::kTileQueries) * greater(problem_.keys, 1) * problem_.head_dim,
-                      [&](Index, Index) {
-                        for (Index item; (item = next++) < items;) kernel(problem_, item, item + 1);
-                      });
-  }
-
-  Operand q_, k_, v_, empty_rows_, query_offsets_, key_offsets_;
-  PlanTensors plan_;
-  const Call call_;
-  const bool packed_;
-  AttentionProblem problem_ = {};
-};
 
 Tensor attention(Tensor q, Tensor k, Tensor v, OptionalTensor mask, std::optional<double> scale, bool causal,
                  int64_t window_left, int64_t window_right, double softcap, double dropout_p, OptionalTensor bias) {
@@ -236,9 +27,9 @@ Tensor attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tenso
 Tensor general_attention(Tensor q, Tensor k, Tensor v, std::optional<double> scale, double softcap,
                          std::optional<int64_t> lowest_offset, std::optional<int64_t> highest_offset,
                          OptionalTensor plan_bits, OptionalTensor plan_blocks, OptionalTensor bias,
-                         OptionalTensor second_bias, OptionalTensor empty_rows) {
+                         OptionalTensor second_bias, OptionalTensor empty_rows, double dropout_p, OptionalTensor seed) {
   Attention op("_attention", q, k, v, /*packed=*/false);
-  op.set_scores(scale, softcap, 0.0);
+  op.set_scores(scale, softcap, dropout_p, seed);
   op.set_offsets(lowest_offset, highest_offset);
   op.set_plan({{"plan_bits", plan_bits}, {"plan_blocks", plan_blocks}});
   op.add_bias({"bias", bias});
@@ -250,9 +41,9 @@ Tensor general_attention(Tensor q, Tensor k, Tensor v, std::optional<double> sca
 Tensor packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, int64_t padded_length,
                         std::optional<double> scale, double softcap, std::optional<int64_t> lowest_offset,
                         std::optional<int64_t> highest_offset, OptionalTensor plan_bits, OptionalTensor plan_blocks,
-                        OptionalTensor bias, OptionalTensor second_bias) {
+                        OptionalTensor bias, OptionalTensor second_bias, double dropout_p, OptionalTensor seed) {
   Attention op("_packed_attention", q, k, v, /*packed=*/true);
-  op.set_scores(scale, softcap, 0.0);
+  op.set_scores(scale, softcap, dropout_p, seed);
   op.set_packing({{"offsets", offsets}, {"positions", positions}}, padded_length);
   op.set_offsets(lowest_offset, highest_offset);
   op.set_plan({{"plan_bits", plan_bits}, {"plan_blocks", plan_blocks}});
@@ -285,14 +76,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_attention(Tensor q, Tensor k, Tensor v, float? scale, float softcap, SymInt? lowest_offset, "
       "SymInt? highest_offset, Tensor? plan_bits, Tensor? plan_blocks, Tensor? bias, Tensor? second_bias, "
-      "Tensor? empty_rows) -> Tensor");
+      "Tensor? empty_rows, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
 
   // For skip_padding: _attention over the rows kept from a padded batch, as [rows, heads, dim]. The band and the plan
   // count packed rows. The biases keep their padded shape.
   library.def(
       "_packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, SymInt padded_length, "
       "float? scale, float softcap, SymInt? lowest_offset, SymInt? highest_offset, Tensor? plan_bits, "
-      "Tensor? plan_blocks, Tensor? bias, Tensor? second_bias) -> Tensor");
+      "Tensor? plan_blocks, Tensor? bias, Tensor? second_bias, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

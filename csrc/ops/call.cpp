@@ -85,6 +85,16 @@ Operand Call::empty(const Shape& sizes, const Shape& strides, ScalarType type) c
   return {"the result", Tensor(handle)};
 }
 
+Operand Call::zeros(const Shape& sizes, ScalarType type) const {
+  const Operand result = empty(sizes, type);
+  clear(result);
+  return result;
+}
+
+void Call::clear(const Operand& operand) const {
+  if (operand) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(operand.handle()));
+}
+
 void Call::copy(const Operand& destination, const Operand& source) const {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(destination.handle(), source.handle(), false));
 }

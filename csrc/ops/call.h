@@ -39,8 +39,13 @@ class Call {
 
   Operand empty(const Shape& sizes, const Shape& strides, ScalarType type) const;
   Operand empty(const Shape& sizes, ScalarType type) const { return empty(sizes, sizes.dense_strides(), type); }
+  Operand zeros(const Shape& sizes, ScalarType type) const;
+  void clear(const Operand& operand) const;
   void copy(const Operand& destination, const Operand& source) const;
   Operand dense_copy(const Operand& source) const;
+
+  // What an op gives for a result that it was not asked for.
+  Tensor or_nothing(const Operand& result) const { return *(result ? result : empty({0}, first_.type)).tensor; }
 
   // The value of an int32 tensor of one element. On a GPU this waits for the stream.
   int read(const Operand& scalar) const;
@@ -51,6 +56,11 @@ class Call {
   bool on_gpu() const { return on_gpu_; }
   const cuda::Card& card() const { return cuda::Card::of_device(device_); }
   cuda::Stream stream() const;
+
+  // Allocates words for a launch, which last as long as this call.
+  std::function<void*(Index words)> workspace() const {
+    return [this](Index words) { return (workspace_ = empty({words}, ScalarType::Int)).data; };
+  }
 
   // Runs a CPU kernel over `items` on torch's threads, in equal ranges. `item_cost` is in elements touched.
   template <class Problem>
@@ -65,6 +75,7 @@ class Call {
   const Operand& first_;
   bool on_gpu_;
   int device_;
+  mutable Operand workspace_;
 };
 
 // A function of torch's CUDA library, which a CPU build of torch lacks and so cannot be linked against.

@@ -11,8 +11,14 @@ namespace fusedops::ops {
 namespace {
 
 EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
-  return {call.rows(y),    call.rows(layer.bias), {}, call.rows(layer.residual), y.sizes.without_last().elements(),
-          int(y.size(-1)), layer.activation};
+  return {call.rows(y),
+          call.rows(layer.bias),
+          call.rows(layer.up),
+          call.rows(layer.residual),
+          y.sizes.without_last().elements(),
+          int(y.size(-1)),
+          layer.activation,
+          call.rows(layer.before)};
 }
 
 bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
@@ -52,15 +58,16 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
   const Operand x_matrix = as_matrix(call, x);
   Operand up;
   if (layer.up_weight) {
-    up = call.empty({after.rows, after.columns}, x.type);
+    up = layer.up ? as_matrix(call, layer.up) : call.empty({after.rows, after.columns}, x.type);
     product(call, up, x_matrix, layer.up_weight, layer.up_bias);
     after.up = call.rows(up);
   }
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
-  const bool bias_after =
-      y.dtype == Dtype::kFloat32 && (after.has_work() || suits_short_product(call, x_matrix, layer.weight));
-  product(call, as_matrix(call, y), x_matrix, layer.weight, bias_after ? Operand() : layer.bias);
+  const bool bias_after = y.dtype == Dtype::kFloat32 && !after.keeps() &&
+                          (after.has_work() || suits_short_product(call, x_matrix, layer.weight));
+  product(call, as_matrix(call, after.keeps() ? layer.before : y), x_matrix, layer.weight,
+          bias_after ? Operand() : layer.bias);
   if (bias_after) after.bias = bias;
   run_epilogue(call, after);
 }

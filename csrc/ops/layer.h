@@ -10,6 +10,7 @@ namespace fusedops::ops {
 struct Layer {
   Operand weight, bias, up_weight, up_bias, residual;
   Activation activation = Activation::kNone;
+  Operand before, up;  // if present, dense tensors in which the two products are kept for a backward pass
 };
 
 // An RMSNorm of x before the layers. Without a gain there is none.

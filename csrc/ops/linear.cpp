@@ -1,13 +1,14 @@
 // The linear ops.
+#include "ops/blas.h"
 #include "ops/layer.h"
 #include "ops/norm.h"
 
 namespace fusedops::ops {
 namespace {
 
-std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<Layer> layers,
-                                  const std::string& activation, const InputNorm& norm = {}) {
-  const Call call(op, x);
+using Three = std::tuple<Tensor, Tensor, Tensor>;
+
+void check(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation) {
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis of inputs");
   for (Layer& layer : layers) {
     const Operand& weight = layer.weight;
@@ -22,6 +23,12 @@ std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<
     call.require_shape(layer.residual, x.sizes.without_last().followed_by({weight.size(0)}));
     layer.activation = activation_named(call, activation);
   }
+}
+
+std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<Layer> layers,
+                                  const std::string& activation, const InputNorm& norm = {}) {
+  const Call call(op, x);
+  check(call, x, layers, activation);
   call.require_floating(norm.gain);
   call.require_shape(norm.gain, {x.size(-1)});
   require_eps(call, norm.eps);
@@ -49,9 +56,9 @@ Tensor general_linear(Tensor x, Tensor weight, OptionalTensor bias, StringHandle
   return check_and_run("_linear", {"x", x}, {layer}, name, {{"gain", gain}, eps, gain_offset})[0];
 }
 
-std::tuple<Tensor, Tensor, Tensor> sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1,
-                                                  OptionalTensor bias1, OptionalTensor weight2, OptionalTensor bias2,
-                                                  OptionalTensor gain, double eps, double gain_offset) {
+Three sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
+                     OptionalTensor weight2, OptionalTensor bias2, OptionalTensor gain, double eps,
+                     double gain_offset) {
   const Operand x("x", input);
   std::vector<Layer> layers = {{{"weight0", weight0}, {"bias0", bias0}}, {{"weight1", weight1}, {"bias1", bias1}}};
   if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
@@ -60,11 +67,46 @@ std::tuple<Tensor, Tensor, Tensor> sibling_linear(Tensor input, Tensor weight0, 
   return {y[0], y[1], weight2 ? y[2] : *Call("_sibling_linear", x).empty({0}, x.type).tensor};
 }
 
+Three linear_forward(Tensor input, Tensor weight, OptionalTensor bias, StringHandle activation,
+                     OptionalTensor up_weight, OptionalTensor up_bias, OptionalTensor residual) {
+  const std::string name = take_string(activation);
+  const Operand x("x", input);
+  const Call call(up_weight ? "gated_linear" : "linear", x);
+  std::vector<Layer> layers = {
+      {{"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {"residual", residual}}};
+  check(call, x, layers, name);
+  Layer& layer = layers[0];
+  layer.before = call.empty(x.sizes.without_last().followed_by({layer.weight.size(0)}), x.type);
+  if (up_weight) layer.up = call.empty(layer.before.sizes, x.type);
+  return {run_layers(call, x, layers)[0], *layer.before.tensor, call.or_nothing(layer.up)};
+}
+
+Tensor linear_backward(Tensor dy0, Tensor weight0, Tensor dy1, Tensor weight1, OptionalTensor dy2,
+                       OptionalTensor weight2) {
+  const Operand terms[kMaxSiblings][2] = {
+      {{"dy0", dy0}, {"weight0", weight0}}, {{"dy1", dy1}, {"weight1", weight1}}, {{"dy2", dy2}, {"weight2", weight2}}};
+  const Call call("_linear_backward", terms[0][0]);
+  call.require(dy0.dim() == 2 && weight0.dim() == 2 && dy2.has_value() == weight2.has_value(),
+               "it takes pairs of matrices");
+  const Operand dx = call.empty({dy0.size(0), weight0.size(1)}, dy0.scalar_type());
+  for (const auto& [dy, weight] : terms) {
+    if (!dy) continue;
+    call.require_like_first(dy);
+    call.require_like_first(weight);
+    call.require(weight.rank() == 2 && weight.size(1) == dx.size(1), weight.name, " has shape ", weight.sizes);
+    call.require_shape(dy, {dx.size(0), weight.size(0)});
+    library_product(call, dx, dy, weight, &dy == terms[0] ? Operand() : dx);
+  }
+  return *dx.tensor;
+}
+
 void implement(Library& library) {
   library.impl("linear", TORCH_BOX(&linear));
   library.impl("gated_linear", TORCH_BOX(&gated_linear));
   library.impl("_linear", TORCH_BOX(&general_linear));
   library.impl("_sibling_linear", TORCH_BOX(&sibling_linear));
+  library.impl("_linear_forward", TORCH_BOX(&linear_forward));
+  library.impl("_linear_backward", TORCH_BOX(&linear_backward));
 }
 
 }  // namespace
@@ -83,6 +125,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_sibling_linear(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor? weight2=None, "
       "Tensor? bias2=None, Tensor? gain=None, float eps=0.0, float gain_offset=0.0) -> (Tensor, Tensor, Tensor)");
+
+  // For training: y, and the two products with their biases. Without an up_weight the last is empty.
+  library.def(
+      "_linear_forward(Tensor x, Tensor weight, Tensor? bias, str activation, Tensor? up_weight, Tensor? up_bias, "
+      "Tensor? residual) -> (Tensor, Tensor, Tensor)");
+
+  // The gradient of an x that several linears read: each dy @ weight is added as it is made.
+  library.def(
+      "_linear_backward(Tensor dy0, Tensor weight0, Tensor dy1, Tensor weight1, Tensor? dy2=None, "
+      "Tensor? weight2=None) -> Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels.h"
 #include "cuda/launch/launch.h"
+#include "ops/dropout.h"
 
 namespace fusedops::ops {
 
@@ -22,7 +23,9 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
   call.require_shape(weight, {x.size(-1)});
   call.require_shape(bias, {x.size(-1)});
   require_eps(call, options.eps);
-  call.require(options.dropout_p == 0, "dropout_p is ", options.dropout_p, ", but only 0 is supported");
+  call.require(residual || options.dropout_p == 0, "dropout needs a residual");
+  Operand seed("seed", options.seed);
+  const Dropout dropout = dropout_of(call, options.dropout_p, seed);
   const int width = call.bounded(x.size(-1), "x's last axis");
 
   const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
@@ -40,7 +43,8 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
                                width,
                                float(options.eps),
                                options.centered,
-                               float(options.weight_offset)};
+                               float(options.weight_offset),
+                               dropout};
   if (call.on_gpu()) {
     cuda::norm(problem, call.stream());
   } else {
@@ -71,16 +75,15 @@ Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTens
 }
 
 Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
-                    bool centered, int64_t type, double weight_offset) {
-  return *normalise("_norm", x, residual, weight, bias, {eps, centered, false, type_numbered(type), 0.0, weight_offset})
-              .y.tensor;
+                    bool centered, int64_t type, double weight_offset, double dropout_p, OptionalTensor seed) {
+  const NormOptions options = {eps, centered, false, type_numbered(type), dropout_p, weight_offset, seed};
+  return *normalise("_norm", x, residual, weight, bias, options).y.tensor;
 }
 
 Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
-                      int64_t type, double weight_offset) {
-  return normalise("_add_norm", x, residual, weight, bias,
-                   {eps, centered, true, type_numbered(type), 0.0, weight_offset})
-      .both();
+                      int64_t type, double weight_offset, double dropout_p, OptionalTensor seed) {
+  const NormOptions options = {eps, centered, true, type_numbered(type), dropout_p, weight_offset, seed};
+  return normalise("_add_norm", x, residual, weight, bias, options).both();
 }
 
 void implement(Library& library) {
@@ -108,10 +111,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // _add_norm.
   library.def(
       "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
-      "float weight_offset=0.0) -> Tensor");
+      "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
   library.def(
       "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
-      "float weight_offset=0.0) -> (Tensor, Tensor)");
+      "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None) -> (Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

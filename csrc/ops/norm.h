@@ -12,6 +12,7 @@ struct NormOptions {
   std::optional<ScalarType> type = std::nullopt;  // of y; by default the total's
   double dropout_p = 0.0;
   double weight_offset = 0.0;
+  OptionalTensor seed = std::nullopt;
 };
 
 struct Normed {

@@ -1,5 +1,5 @@
 """The ops under `torch.ops.fusedops`: typed wrappers, fakes, autograd and autocast, a file for each family."""
 
-from fusedops.ops import attention, linear, norm, rotary
+from fusedops.ops import attention, backward, linear, loss, norm, rotary
 
-__all__ = ["attention", "linear", "norm", "rotary"]
+__all__ = ["attention", "backward", "linear", "loss", "norm", "rotary"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops.registry import fake, forward_only, lower_precision_under_autocast, ops
+from fusedops.ops.registry import fake, lower_precision_under_autocast, ops
 
 MAX_HEAD_SIZE = 256
 
@@ -37,7 +37,7 @@ def attention(
         window_left: How many keys before its own a query sees, or -1 for all. Aligned like `causal`.
         window_right: The same for the keys after it.
         softcap: If not zero, each scaled score `s` becomes `softcap * tanh(s / softcap)` before the bias.
-        dropout_p: Must be 0.
+        dropout_p: The share of weights to drop, whatever a module's training mode is.
         bias: Additive. It broadcasts like `mask`, and apart from it.
 
     Returns:
@@ -81,7 +81,7 @@ def attention_varlen(
 
 
 @fake("attention", "_attention")
-def _attention(q: Tensor, *_: object) -> Tensor:
+def empty_heads(q: Tensor, *_: object) -> Tensor:
     if q.dim() != 4:
         raise ValueError(f"attention: q has shape {list(q.shape)}, but must be [batch, heads, tokens, dim]")
     batch, heads, queries, dim = q.shape
@@ -89,7 +89,7 @@ def _attention(q: Tensor, *_: object) -> Tensor:
 
 
 @fake("attention_varlen", "_packed_attention")
-def _attention_varlen(q: Tensor, *_: object) -> Tensor:
+def empty_packed(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
 
 
@@ -114,5 +114,4 @@ def _kept_rows(rows: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     return rows.new_empty(count), rows.new_empty(count)
 
 
-forward_only("attention", "attention_varlen")
 lower_precision_under_autocast("attention", "attention_varlen")

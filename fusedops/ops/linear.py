@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusedops.ops.registry import fake, forward_only, lower_precision_under_autocast, ops
+from fusedops.ops.registry import fake, lower_precision_under_autocast, ops
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "gelu_sigmoid", "silu"]
 
@@ -73,5 +73,4 @@ def _matmul(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
 
-forward_only("linear", "gated_linear", "matmul")
 lower_precision_under_autocast("linear", "gated_linear", "matmul")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.registry import AUTOCAST_KEYS, TYPE_NUMBERS, fake, forward_only, on_autocast, ops
+from fusedops.ops.registry import AUTOCAST_KEYS, TYPE_NUMBERS, fake, on_autocast, ops
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
@@ -31,9 +31,9 @@ def add_layer_norm(
     eps: float = 1e-5,
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(total, weight, bias), total` for `total = x + residual`, in one pass.
+    """`layer_norm(total, weight, bias), total` for `total = dropout(x, dropout_p) + residual`, in one pass.
 
-    `residual` has `x`'s shape. Both results have the type of `x + residual`. `dropout_p` must be 0.
+    `residual` has `x`'s shape. Both results have the type of `x + residual`.
     """
     return ops.add_layer_norm.default(x, residual, weight, bias, eps, dropout_p)
 
@@ -47,7 +47,7 @@ def add_rms_norm(
     eps: float = 1e-6,
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(total, weight, bias), total` for `total = x + residual`, with the rules of `add_layer_norm`."""
+    """`rms_norm(total, weight, bias), total` with the `total` and the rules of `add_layer_norm`."""
     return ops.add_rms_norm.default(x, residual, weight, bias, eps, dropout_p)
 
 
@@ -84,8 +84,6 @@ def _adding_in_float32(name: str, x: Tensor, residual: Tensor, *rest: Any) -> tu
     y, total = getattr(ops, f"add_{name}").default(x, residual, *rest)
     return y if y.dtype == torch.float32 else _in_float32(name, total, *rest[:3]), total
 
-
-forward_only("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
 
 # Which norms autocast runs in fp32 depends on the device and on torch's version.
 for _name in ("layer_norm", "rms_norm"):

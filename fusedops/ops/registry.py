@@ -1,8 +1,8 @@
 """What every family registers alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +18,24 @@ AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 TYPE_NUMBERS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def type_number(dtype: torch.dtype) -> int:
+    """Any other type is left for the op to refuse, by the name of the tensor that has it."""
+    return TYPE_NUMBERS.index(dtype) if dtype in TYPE_NUMBERS else 0
+
+
+def require_one_device(name: str, args: Iterable[Any]) -> None:
+    devices = sorted({str(value.device) for value in args if isinstance(value, Tensor)})
+    if len(devices) > 1:
+        raise ValueError(f"{name}: the tensors are on {' and '.join(devices)}, but must be on one device")
+
+
 def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function that gives these ops' results their real shapes, strides and types."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         # A call with one weight still on the meta device lands here too, and must not pass for a real result.
         def checked(name: str, *args: Any) -> Any:
-            devices = sorted({str(value.device) for value in args if isinstance(value, Tensor)})
-            if len(devices) > 1:
-                raise ValueError(f"{name}: the tensors are on {' and '.join(devices)}, but must be on one device")
+            require_one_device(name, args)
             return function(*args)
 
         for name in names:
@@ -34,18 +43,6 @@ def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return function
 
     return register
-
-
-def forward_only(*names: str) -> None:
-    """Makes a backward pass through these ops an error. By default torch would warn, and drop the gradient."""
-
-    def refuse(name: str, *_: object) -> NoReturn:
-        raise NotImplementedError(
-            f"fusedops.{name} has no backward: call it under torch.no_grad() or torch.inference_mode()"
-        )
-
-    for name in names:
-        torch.library.register_autograd(f"fusedops::{name}", partial(refuse, name), lib=library)
 
 
 def on_autocast(name: str, device: str, function: Callable[..., Any]) -> None:

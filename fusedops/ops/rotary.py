@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from fusedops.ops.registry import TYPE_NUMBERS, fake, forward_only, library, ops
+from fusedops.ops.registry import TYPE_NUMBERS, fake, library, ops
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
@@ -104,7 +104,6 @@ def _functionalise(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> No
             target.copy_(result)
 
 
-forward_only("rotary")
 torch.library.register_torch_dispatch("fusedops::rotary_", FunctionalTensorMode, _functionalise, lib=library)
 library.impl("rotary_", _refuse_gradients, "Autograd", with_keyset=True)
 library.impl("rotary_", _count_the_write, "ADInplaceOrView", with_keyset=True)

@@ -34,6 +34,17 @@ def samples(device, dtype=torch.float16):
     }
     unplanned = {"padded_length": 50, "scale": None, "softcap": 0.0, "plan_bits": None, "plan_blocks": None}
     siblings = {"weight0": make(32, 64), "bias0": make(32), "weight1": make(8, 64), "bias1": None, "gain": make(64)}
+    absent = ["bias", "empty_rows", "plan_bits", "plan_blocks", "query_offsets", "key_offsets", "positions"]
+    training = heads | dict.fromkeys([*absent, "lowest_offset", "highest_offset", "scale"])
+    training |= {"mask": mask, "seed": torch.ones(1, dtype=torch.int64, device=device), "max_queries": 0, "max_keys": 0}
+    training |= {"causal": True, "window_left": -1, "window_right": -1, "softcap": 0.0, "dropout_p": 0.1}
+    outer = {"d_out": make(2, 4, 70, 32), "out": make(2, 4, 70, 32), "log_sums": make(2, 4, 70, 2).float() + 4}
+    gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}
+    target = torch.randint(32, (3, 5), device=device)
+    loss = {"x": make(3, 5, 64), "weight": make(32, 64, scale=0.1), "target": target, "bias": make(32)}
+    row_loss = {"target": target.flatten(), "ignore_index": 3}
+    undone = {name: make(3, 5, 64) for name in ("dy", "d_total", "total")} | {"weight": make(64), "seed": None}
+    undone |= {"eps": 1e-5, "centered": True, "weight_offset": 0.0, "dropout_p": 0.0, "x_dtype": own}
     return {
         "attention": heads | {"mask": mask, "causal": True},
         "attention_varlen": packed | lengths,
@@ -46,6 +57,16 @@ def samples(device, dtype=torch.float16):
         "linear": layer | {"residual": make(3, 5, 32)},
         "gated_linear": {"x": make(3, 5, 64), "gate_weight": make(32, 64), "up_weight": make(32, 64)},
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
+        "linear_cross_entropy": loss,
+        "_attention_forward": training,
+        "_attention_backward": outer | {"for_biases": True, "reproducible": False} | training,
+        "_norm_backward": undone | {"residual_dtype": None, "weight_dtype": wide, "bias_dtype": own},
+        "_linear_forward": gated | {"residual": None},
+        "_linear_backward": {"dy0": make(9, 32), "weight0": make(32, 64), "dy1": make(9, 8), "weight1": make(8, 64)},
+        "_linear_activation_backward": {name: make(3, 5, 32) for name in ("dy", "before", "up")}
+        | {"activation": "silu", "for_bias": True, "for_up_bias": False},
+        "_linear_loss": {"logits": make(15, 48), "classes": 32, "weights": make(15).float()} | row_loss,
+        "_linear_cross_entropy": loss | row_loss | {"x": make(15, 64), "row_weights": make(15).float(), "for_x": True},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,
         "_attention_rows": {"rows": packing["positions"] * 2, "positions": packing["positions"], "count": ends[-1:]},
@@ -56,12 +77,13 @@ def samples(device, dtype=torch.float16):
         "_norm": general,
         "_add_norm": general,
         "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": own, "k_dtype": wide},
-        "_linear": layer | {"up_weight": make(32, 64), "up_bias": make(32)},
+        "_linear": gated,
     }
 
 
 NAMES = list(samples("cpu"))
 PUBLIC = [name for name in NAMES if not name.startswith("_")]
+DIFFERENTIABLE = [name for name in PUBLIC if name != "rotary_"]
 
 
 def op(name):

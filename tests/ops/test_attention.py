@@ -6,20 +6,9 @@ import torch
 
 import fusedops
 from tests.accuracy import check_op
-from tests.tensors import LAYOUTS, need_attention, random
+from tests.tensors import LAYOUTS, random
 
 check = partial(check_op, "attention")
-
-
-@pytest.fixture
-def qkv(device, dtype):
-    need_attention(device, dtype)
-
-    def make(queries=113, keys=203, dim=64, batch=2, heads=4, kv_heads=2):
-        shapes = [(heads, queries), (kv_heads, keys), (kv_heads, keys)]
-        return [random(batch, *shape, dim, device=device, dtype=dtype) for shape in shapes]
-
-    return make
 
 
 @pytest.mark.parametrize("dim", [8, 32, 40, 64, 80, 96, 128, 136, 192, 200, 256])

@@ -6,23 +6,9 @@ import torch
 
 import fusedops
 from tests.accuracy import check_op
-from tests.tensors import LAYOUTS, need_attention, offsets, random
+from tests.tensors import LAYOUTS
 
 check = partial(check_op, "attention_varlen")
-
-
-@pytest.fixture
-def packed(device, dtype):
-    need_attention(device, dtype)
-
-    def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0):
-        key_lengths = key_lengths or query_lengths
-        shapes = [(sum(query_lengths) + spare, heads)] + 2 * [(sum(key_lengths) + spare, kv_heads)]
-        tensors = [random(*shape, dim, device=device, dtype=dtype) for shape in shapes]
-        lengths = query_lengths, key_lengths
-        return [*tensors, *(offsets(each, device) for each in lengths), *(max(each, default=0) for each in lengths)]
-
-    return make
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])

@@ -30,7 +30,7 @@ CASES = [
     ("attention", {"softcap": -1.0}, "softcap is -1"),
     ("attention", {"softcap": 1e-50}, "softcap is 1e-50"),
     ("attention", {"scale": math.nan}, "scale is nan"),
-    ("attention", {"dropout_p": 0.1}, "dropout_p is 0.1"),
+    ("attention", {"dropout_p": -0.1}, "dropout_p is -0.1"),
     ("attention", {"q": lambda x: x[:, :, :1].expand(2, 4, 2**29 + 1, 32)}, "number of queries .* past the limit"),
     ("attention_varlen", {"cu_seqlens_q": torch.Tensor.long}, "cu_seqlens_q is int64, but must be int32"),
     ("attention_varlen", {"cu_seqlens_k": cut(0, 2)}, "cu_seqlens_k has shape"),
@@ -43,7 +43,7 @@ CASES = [
     ("layer_norm", {"weight": cut(0, 1)}, r"weight has shape \[1\], but must have \[64\]"),
     ("rms_norm", {"eps": -1.0}, "eps is -1"),
     ("add_rms_norm", {"residual": first}, "residual has shape"),
-    ("add_layer_norm", {"dropout_p": 0.5}, "dropout_p is 0.5"),
+    ("add_layer_norm", {"dropout_p": 1.5}, "dropout_p is 1.5"),
     ("rotary", dict.fromkeys(["cos", "sin"], first), "must have as many axes as q"),
     ("rotary", dict.fromkeys(["cos", "sin"], lambda x: x.repeat(1, 1, 1, 2)), "one entry for each pair"),
     ("rotary", dict.fromkeys(["cos", "sin"], cut(2, 69)), "does not broadcast against q"),
@@ -58,6 +58,9 @@ CASES = [
     ("linear", {"bias": torch.Tensor.float}, "bias is float32"),
     ("linear", {"residual": first}, "residual has shape"),
     ("gated_linear", {"up_weight": cut(0, 16)}, "up_weight has shape"),
+    ("linear_cross_entropy", {"target": torch.Tensor.int}, "target is torch.int32, but must be torch.int64"),
+    ("linear_cross_entropy", {"target": first}, r"target has shape \[5\], but must have \[3, 5\]"),
+    ("linear_cross_entropy", {"reduction": "max"}, "reduction is 'max'"),
     ("matmul", {"b": cut(1, 63)}, "a has shape .* and b"),
     ("matmul", {"b": cut(0, 2)}, "do not broadcast"),
     ("matmul", {"c": cut(0, 4)}, "c has shape"),
@@ -72,6 +75,11 @@ def test_the_error_names_the_argument(device, name, changes, message):
         op(name)(**sample)
 
 
+# These do a public op's work, and speak in its name.
+NAMED_AS = dict.fromkeys(["_attention_forward", "_attention_backward"], "attention")
+NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
+
+
 def tensor_names(sample):
     return [key for key, value in sample.items() if isinstance(value, torch.Tensor)]
 
@@ -81,7 +89,7 @@ def tensor_names(sample):
 def test_no_spoiled_tensor_gets_through(device, name, spoil):
     sample = samples(device)[name]
     for key in tensor_names(sample):
-        with pytest.raises(ValueError, match=name):
+        with pytest.raises(ValueError, match=NAMED_AS.get(name, name)):
             op(name)(**sample | {key: spoil(sample[key])})
 
 
@@ -90,7 +98,7 @@ def test_no_spoiled_tensor_gets_through(device, name, spoil):
 def test_tensors_on_different_devices(name):
     sample = samples("cuda")[name]
     for key in tensor_names(sample):
-        with pytest.raises(ValueError, match=f"{key} is on cpu"):
+        with pytest.raises(ValueError, match="on cpu and cuda" if "entropy" in name else f"{key} is on cpu"):
             op(name)(**sample | {key: sample[key].cpu()})
 
 

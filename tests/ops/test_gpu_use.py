@@ -8,11 +8,10 @@ import torch
 import fusedops
 from tests import reference
 from tests.accuracy import assert_accurate, check_op, widen
-from tests.ops.samples import PUBLIC, samples
+from tests.ops.samples import DIFFERENTIABLE, samples
 from tests.tensors import offsets
 
 pytestmark = pytest.mark.gpu
-COPYING = [name for name in PUBLIC if name != "rotary_"]
 
 
 def assert_same(actual, expected):
@@ -23,7 +22,7 @@ def half(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.float16)
 
 
-@pytest.mark.parametrize("name", COPYING)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_side_stream(name):
     sample = samples("cuda")[name]
     expected, first = getattr(fusedops, name)(**sample), next(iter(sample.values()))
@@ -38,7 +37,7 @@ def test_a_side_stream(name):
     assert_same(actual, expected)
 
 
-@pytest.mark.parametrize("name", COPYING)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_cuda_graph_replays_on_new_data(name):
     sample, graph = samples("cuda")[name], torch.cuda.CUDAGraph()
     getattr(fusedops, name)(**sample)
@@ -69,7 +68,7 @@ def test_first_use_from_new_threads():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("name", COPYING)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_tensors_on_another_device_than_the_current_one(name):
     check_op(name, **samples("cuda:1")[name])
     assert torch.cuda.current_device() == 0

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.ops.samples import NAMES, PUBLIC, op, samples
+from tests.ops.samples import DIFFERENTIABLE, NAMES, PUBLIC, op, samples
 
 
 def test_every_op_has_a_sample_and_its_familys_word():
@@ -17,6 +17,9 @@ def test_every_op_has_a_sample_and_its_familys_word():
 def test_opcheck(device, name):
     sample = samples(device)[name]
     arguments = [sample.get(argument.name, argument.default_value) for argument in op(name)._schema.arguments]
+    for x in arguments if name in DIFFERENTIABLE else ():
+        if torch.is_tensor(x) and x.is_floating_point():
+            x.requires_grad_()
     assert set(torch.library.opcheck(op(name), tuple(arguments)).values()) == {"SUCCESS"}
 
 
@@ -28,15 +31,6 @@ def test_the_function_and_the_op_agree(name):
     sample = samples("cpu")[name]
     by_op = op(name)(**sample)
     torch.testing.assert_close(by_function, (sample["q"], sample["k"]) if by_op is None else by_op, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "rotary_"])
-def test_a_backward_pass_is_an_error(name):
-    sample = samples("cpu")[name]
-    next(iter(sample.values())).requires_grad_()
-    result = op(name)(**sample)
-    with pytest.raises(NotImplementedError, match=f"{name} has no backward"):
-        (result[0] if isinstance(result, tuple) else result).sum().backward()
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -14,12 +14,24 @@ KERNELS = [
     "attention_plan",
     "attention_decode",
     "attention_merge",
+    "attention_backward_prepare",
+    "attention_backward_hopper",
+    "attention_backward_finish",
+    "attention_backward_ampere",
     "norm",
+    "norm_backward",
+    "column_sums",
+    "linear_activation_backward",
+    "linear_loss",
     "rotary",
     "linear_hopper",
     "linear_few_rows",
     "linear_epilogue",
 ]
+
+
+def exists(capability, kernel):
+    return capability == 90 or not kernel.endswith(("hopper", "finish"))
 
 
 def variants(capability, kernel):
@@ -30,7 +42,7 @@ def variants(capability, kernel):
 @pytest.mark.parametrize("major", WHEELS)
 @pytest.mark.parametrize(
     ("capability", "kernel"),
-    [(c, kernel) for c in CAPABILITIES for kernel in KERNELS if c == 90 or "hopper" not in kernel],
+    [(c, kernel) for c in CAPABILITIES for kernel in KERNELS if exists(c, kernel)],
 )
 def test_no_error_serialised_wgmma_or_hot_spill(major, capability, kernel):
     card, target = _native.Card.typical(capability), compiler(major).target_for(capability)
@@ -46,7 +58,7 @@ def test_no_error_serialised_wgmma_or_hot_spill(major, capability, kernel):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_list_of_kernels_is_complete(capability):
-    listed = sum(len(variants(capability, kernel)) for kernel in KERNELS if capability == 90 or "hopper" not in kernel)
+    listed = sum(len(variants(capability, kernel)) for kernel in KERNELS if exists(capability, kernel))
     assert listed == len(_native.catalog(_native.Card.typical(capability)))
 
 

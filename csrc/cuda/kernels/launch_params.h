@@ -36,9 +36,46 @@ struct HopperAttentionParams {
   AttentionParams common;
 };
 
+// What a backward pass works out for each query before its main kernels. Each sequence's queries are padded to whole
+// slots, so that a tile of them is read without a check.
+struct QueryTerms {
+  // A weight is exp2((score - largest) * log2(e) - exponent). Unless scores are scaled first, `exponent` holds both.
+  enum Field : int { kExponent, kDelta, kLargest, kFields };  // delta is the query's out . d_out
+
+  float* fields;   // [kFields, streams, slots, slot_queries]
+  float* dq_sums;  // [streams, slots, slot_queries * head_dim] in the tensor cores' order, if dq is summed atomically
+  int streams, slots, slot_queries;
+
+  FUSEDOPS_INLINE constexpr Index queries() const { return Index(streams) * slots * slot_queries; }
+
+  // The slot that a sequence starts at.
+  FUSEDOPS_INLINE constexpr int first_slot(bool packed, int heads, int sample, int head, int first_row) const {
+    return packed ? head * slots + first_row / slot_queries + sample : (sample * heads + head) * slots;
+  }
+};
+
+// A pass that makes dk and dv gets the problem transposed (see attention/schedule.cuh), so q and d_out are what it
+// streams. One that makes dq streams k and v.
+struct BackwardParams {
+  AttentionParams common;
+  Strided own[2], streamed[2];  // q and d_out, or k and v
+  Strided results[2];           // dq, or dk and dv
+  Strided d_scores;
+  QueryTerms terms;
+  int query_heads;
+};
+
+struct HopperBackwardParams {
+  TensorMap own[2], streamed[2];
+  BackwardParams common;
+};
+
 struct HopperLinearParams {
   static constexpr int kWeightBoxRows = 64;
   static constexpr int kOutputBoxRows = 16;
+
+  // One layer that keeps its products has no siblings, so they take their places among the results.
+  static constexpr int kBefore = 1, kUp = 2;
 
   TensorMap x, up_weight, weights[kMaxSiblings], results[kMaxSiblings];
   LinearGroup group;

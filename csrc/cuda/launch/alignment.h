@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/types.h"
 
@@ -20,6 +21,14 @@ inline bool is_aligned(const Strided& tensor, int count) {
   const Index* strides = tensor.strides;
   return tensor.dtype == Dtype::kNone ||
          (strides[3] == 1 && is_aligned(tensor.data, tensor.dtype, strides[0] | strides[1] | strides[2], count));
+}
+
+// `widest` elements if the width and every tensor allow it, or else one.
+inline int widest_vector(int widest, int width, std::initializer_list<Rows> tensors) {
+  for (const Rows& rows : tensors) {
+    if (width % widest != 0 || !is_aligned(rows, widest)) return 1;
+  }
+  return widest;
 }
 
 inline int power_of_two_at_least(int value) {

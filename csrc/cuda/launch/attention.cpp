@@ -1,32 +1,15 @@
 #include <algorithm>
-#include <limits>
-#include <stdexcept>
 
-#include "cuda/launch/alignment.h"
+#include "cuda/launch/attention_tiles.h"
 #include "cuda/launch/launch.h"
 
 namespace fusedops::cuda {
 namespace {
 
+using Tile = AttentionTile;
+
 constexpr Kernel kHopper = {"attention/hopper.cuh", "fusedops_attention_hopper"};
 constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"};
-constexpr Kernel kPlan = {"attention/plan.cuh", "fusedops_attention_plan"};
-
-struct Tile {
-  int queries, keys;
-};
-
-bool runs_on_wgmma(const AttentionProblem& problem, const Card& card) {
-  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32;
-}
-
-int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 32) * 32; }
-
-bool has_bias(const AttentionProblem& problem) { return problem.biases[0].dtype != Dtype::kNone; }
-
-bool has_band(const AttentionProblem& problem) {
-  return problem.band_low > -problem.keys || problem.band_high < problem.queries;
-}
 
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves processors idle,
@@ -36,7 +19,8 @@ Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   if (dim > 128 || has_bias(problem)) return {128, 64};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
-  const bool tall = dim <= 64 && rows > 128 * card.processors && span > (has_band(problem) ? 1024 : 128);
+  const bool tall =
+      dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors && span > (has_band(problem) ? 1024 : 128);
   return {tall ? 192 : 128, 128};
 }
 
@@ -47,9 +31,10 @@ Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
   Tile tile = {64, 64};
   if (problem.q.dtype == Dtype::kFloat32) {
     tile.keys = 32;
-  } else if (dim <= 96 && !has_bias(problem)) {
+  } else if (dim <= 96 && !has_bias(problem) && !problem.dropout.is_on()) {
     tile.queries = 128;
-  } else if (dim == 128 && !has_bias(problem) && 2 * (64 + 2 * 128) * row_bytes <= card.shared_bytes) {
+  } else if (dim == 128 && !has_bias(problem) && !problem.dropout.is_on() &&
+             2 * (64 + 2 * 128) * row_bytes <= card.shared_bytes) {
     tile.keys = 128;
   } else if (dim > 192) {
     tile.keys = 32;
@@ -76,21 +61,6 @@ Variant ampere_variant(Tile tile, int row_bytes) {
   return {kAmpere, 4 * kWarpSize, (tile.queries + 2 * tile.keys) * row_bytes, {}};
 }
 
-AttentionSchedule schedule_for(const AttentionProblem& problem, Tile tile) {
-  constexpr Index kL2Share = 16 << 20;  // bytes of K and V that one group may keep in L2
-  const bool packed = problem.is_packed();
-  const Index streams = Index(packed ? 1 : problem.batch) * problem.heads;
-  const Index slots = packed ? problem.packed_slots(tile.queries) : ceil_div(problem.queries, tile.queries);
-  if (streams * slots > std::numeric_limits<int>::max()) {
-    throw std::invalid_argument("attention: batch x heads x tiles of queries must stay below 2^31");
-  }
-  // A group's packed sequences are not all in use at once, so it is one sequence that has to fit.
-  const Index keys = packed ? ceil_div(problem.keys, problem.batch + 1) : problem.keys;
-  const Index kv_bytes = 2 * std::max<Index>(keys, 1) * problem.head_dim * size_of(problem.k.dtype);
-  const Index group = std::max<Index>(kL2Share / kv_bytes, 1) * (problem.heads / problem.kv_heads);
-  return {int(streams), int(slots), int(std::min(group, streams)), nullptr};
-}
-
 }  // namespace
 
 const char* attention_obstacle(Dtype dtype, const Card& card) {
@@ -103,32 +73,10 @@ Variant attention_variant(const AttentionProblem& problem, const Card& card) {
   const Dtype dtype = problem.q.dtype;
   const int dim = padded_head_dim(problem);
   const Tile tile = tile_for(problem, card);
-  const bool softcap = problem.softcap != 0.f;
-  const Strided* biases = problem.biases;
-
-  // The short form takes the largest score before scaling, which needs a positive scale and nothing else in between.
-  constexpr float kSmallestLateScale = 1e-20f;
-  const bool scales_first =
-      softcap || has_bias(problem) || dtype == Dtype::kFloat32 || problem.scale < kSmallestLateScale;
-
   Variant variant =
       runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, dim * size_of(dtype));
-  for (const Setting& setting : std::initializer_list<Setting>{
-           {"kType", dtype},
-           {"kHeadDim", dim},
-           {"kTileQ", tile.queries},
-           {"kTileK", tile.keys},
-           {"kPacked", problem.is_packed()},
-           {"kPlanned", problem.plan.bits != nullptr},
-           {"kScalesFirst", scales_first},
-           {"kSoftcap", softcap},
-           {"kBias0", biases[0].dtype},
-           {"kBias1", biases[1].dtype},
-           {"kBiasInPairs", has_bias(problem) && !problem.is_packed() && problem.keys % 2 == 0 &&
-                                is_aligned(biases[0], 2) && is_aligned(biases[1], 2)},
-           {"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}}) {
-    variant.add(setting);
-  }
+  describe_scores(variant, problem, tile, dim, /*transposed=*/false);
+  variant.add({{"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}});
   return variant;
 }
 
@@ -160,44 +108,15 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   const auto relatives = [&] { return attention_relatives(problem, card); };
   if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
 
-  const bool uneven = problem.is_packed() || problem.plan.bits != nullptr || has_band(problem);
-  if (uneven && work > card.processors) {
+  if (is_uneven(problem) && work > card.processors) {
     params.schedule.counter = static_cast<int*>(workspace(1));
     stream.set_to_zero(params.schedule.counter);
   }
-  const auto map = [&](const Strided& tensor, int tokens, int heads, int box_rows) {
-    const Index* strides = tensor.strides;
-    const int batch = problem.is_packed() ? 1 : problem.batch;
-    if (tokens == 0) return TensorMap{};  // never read
-    return stream.tensor_map(tensor.data, problem.head_dim,
-                             {{tokens, strides[2]}, {heads, strides[1]}, {batch, strides[0]}}, box_rows);
-  };
-  const HopperAttentionParams hopper = {map(problem.q, problem.queries, problem.heads, tile.queries),
-                                        map(problem.k, problem.keys, problem.kv_heads, tile.keys),
-                                        map(problem.v, problem.keys, problem.kv_heads, tile.keys), params};
+  const HopperAttentionParams hopper = {
+      map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),
+      map_heads(stream, problem, problem.k, problem.keys, problem.kv_heads, tile.keys),
+      map_heads(stream, problem, problem.v, problem.keys, problem.kv_heads, tile.keys), params};
   stream.launch(variant, std::min(work, card.processors), &hopper, relatives);
-}
-
-Variant plan_variant(const MaskPlanProblem& problem) {
-  const Index* strides = problem.mask.strides;
-  const Index odd =
-      reinterpret_cast<uintptr_t>(problem.mask.data) | strides[0] | strides[1] | strides[2] | problem.keys;
-  return {kPlan,
-          MaskPlan::kBlockQueries * MaskPlan::kBlockWords,
-          0,
-          {{"kPacked", problem.offsets != nullptr}, {"kInPairs", !problem.offsets && strides[3] == 1 && odd % 2 == 0}}};
-}
-
-void plan_mask(const MaskPlanProblem& problem, const Stream& stream) {
-  const MaskPlan& plan = problem.plan;
-  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks, &problem,
-                [&] {
-                  MaskPlanProblem even = problem, odd = problem;
-                  even.mask = {nullptr, {0, 0, 0, 1}};
-                  even.keys = 2;
-                  odd.keys = 1;
-                  return std::vector{plan_variant(even), plan_variant(odd)};
-                });
 }
 
 }  // namespace fusedops::cuda

@@ -11,21 +11,38 @@ constexpr Dtype kFloat = Dtype::kFloat32, kHalf = Dtype::kFloat16, kNone = Dtype
 Strided dense(Dtype dtype) { return {nullptr, {0, 0, 0, 1}, dtype}; }
 Rows rows(Dtype dtype) { return {nullptr, 0, dtype}; }
 
+Dropout some_dropout() {
+  static const unsigned long long seed = 0;
+  return {&seed};
+}
+
+AttentionProblem attention_problem(Dtype dtype, int head_dim) {
+  AttentionProblem problem = {};
+  problem.q = problem.k = problem.v = dense(dtype);
+  problem.batch = problem.heads = problem.kv_heads = 16;
+  problem.queries = problem.keys = 4096;
+  problem.head_dim = head_dim;
+  problem.band_low = -kMaxTokens;
+  problem.band_high = kMaxTokens;
+  problem.scale = 1.f;
+  return problem;
+}
+
 void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   static unsigned present[1];
   const auto add = [&](Dtype dtype, int head_dim, bool hot, auto change) {
     if (attention_obstacle(dtype, card) != nullptr) return;
-    AttentionProblem problem = {};
-    problem.q = problem.k = problem.v = dense(dtype);
-    problem.batch = problem.heads = problem.kv_heads = 16;
-    problem.queries = problem.keys = 4096;
-    problem.head_dim = head_dim;
-    problem.band_low = -kMaxTokens;
-    problem.band_high = kMaxTokens;
-    problem.scale = 1.f;
+    AttentionProblem problem = attention_problem(dtype, head_dim);
     change(problem);
     catalog.push_back({suits_decode(problem) ? decode_variant(problem) : attention_variant(problem, card), hot});
     if (suits_decode(problem) && !hot) catalog.push_back({merge_variant(problem), true});
+  };
+  const auto add_backward = [&](Dtype dtype, int head_dim, bool hot, auto change) {
+    if (attention_obstacle(dtype, card) != nullptr) return;
+    AttentionGradients gradients = {attention_problem(dtype, head_dim)};
+    change(gradients.forward);
+    gradients.d_scores = gradients.forward.biases[1];
+    for (const Variant& variant : attention_backward_variants(gradients, card)) catalog.push_back({variant, hot});
   };
   const auto plain = [](AttentionProblem&) {};
   const auto planned = [](AttentionProblem& problem) { problem.plan.bits = present; };
@@ -45,6 +62,10 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto decoding = [&](AttentionProblem& problem) {
     planned(problem);
     problem.queries = 1;
+  };
+  const auto dropping = [&](AttentionProblem& problem) {
+    planned(problem);
+    problem.dropout = some_dropout();
   };
   const auto both = [](auto first, auto second) {
     return [=](AttentionProblem& problem) {
@@ -69,23 +90,63 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 64, true, planned);
   add(kFloat, 128, false, decoding);
   add(kFloat, 256, false, packed);
+  add(narrow, 64, true, dropping);
+
+  add_backward(narrow, 64, true, planned);
+  add_backward(kHalf, 128, true, plain);
+  add_backward(narrow, 64, true, packed);
+  add_backward(narrow, 32, false, dropping);
+  add_backward(narrow, 96, false, everything);
+  add_backward(narrow, 256, false, plain);
+  add_backward(kFloat, 256, false, packed);
 
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});
   catalog.push_back({plan_variant({dense(kNone), 128, {}, reinterpret_cast<int*>(present)}), true});
 }
 
 void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
-  const auto add = [&](Dtype x, Dtype residual, Dtype gain, int width, bool centered, bool hot) {
+  const auto add = [&](Dtype x, Dtype residual, Dtype gain, int width, bool centered, bool hot, Dropout dropout = {}) {
     const Rows bias = rows(centered ? gain : kNone), total = rows(residual == kNone ? x : residual);
     catalog.push_back(
-        {norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered}, card), hot});
+        {norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered, 0.f, dropout},
+                      card),
+         hot});
   };
   add(narrow, narrow, narrow, 768, true, true);
   add(narrow, kNone, narrow, 8192, true, true);
   add(kHalf, kNone, kFloat, 128, false, true);
   add(narrow, narrow, narrow, 16384, false, true);
   add(kFloat, kFloat, kFloat, 384, true, true);
+  add(narrow, kFloat, kFloat, 768, true, true, some_dropout());
   add(Dtype::kBFloat16, kFloat, kFloat, 100001, true, false);
+}
+
+void add_row_backwards(Catalog& catalog, Dtype narrow) {
+  const auto add_norm = [&](Dtype total, int width, bool centered, Dropout dropout, bool hot) {
+    const Rows own = rows(total);
+    const ColumnSums sums = {{own, rows(centered ? total : kNone)}, width};
+    const Rows d_residual = rows(dropout.is_on() ? total : kNone);
+    catalog.push_back(
+        {norm_backward_variant({own, own, own, own, rows(narrow), d_residual, sums, 1, 0.f, centered, 0.f, dropout}),
+         hot});
+  };
+  add_norm(kFloat, 768, true, some_dropout(), true);
+  add_norm(narrow, 2048, false, {}, true);
+  add_norm(narrow, 8192, true, {}, true);
+  add_norm(kFloat, 100001, true, {}, false);
+
+  const auto add_activation = [&](Dtype dtype, Activation activation, bool gated) {
+    const Rows own = rows(dtype), up = rows(gated ? dtype : kNone);
+    const ColumnSums sums = {{rows(gated ? kNone : dtype)}, 4096};
+    catalog.push_back({activation_backward_variant({own, own, up, own, up, sums, 1, activation}), true});
+  };
+  add_activation(narrow, Activation::kGelu, false);
+  add_activation(narrow, Activation::kSilu, true);
+  add_activation(kFloat, Activation::kGeluTanh, false);
+
+  catalog.push_back({column_sums_variant(), true});
+  for (const Dtype dtype : {narrow, kFloat})
+    catalog.push_back({loss_variant({rows(dtype), {}, {}, {}, 1, 0, 50000}), true});
 }
 
 void add_rotary(Catalog& catalog, Dtype narrow) {
@@ -103,10 +164,11 @@ void add_rotary(Catalog& catalog, Dtype narrow) {
 
 void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed,
-                       bool residual, int siblings = 1, Dtype gain = kNone) {
+                       bool residual, int siblings = 1, Dtype gain = kNone, Dtype kept = kNone) {
     const Rows matrix = rows(dtype), up = rows(gated ? dtype : kNone);
     const EpilogueProblem after = {
-        matrix, rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation};
+        matrix,    rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation,
+        rows(kept)};
     const LinearProblem problem = {matrix, matrix, up, transposed, depth, after};
     const LinearGroup group = {{problem, problem, problem}, siblings, rows(gain)};
     catalog.push_back({takes_linear(group, card) ? linear_variant(group, card) : epilogue_variant(after), true});
@@ -119,6 +181,8 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 8192, 4096, Activation::kGelu, false, false, true);
   add(narrow, 16384, 768, Activation::kNone, false, false, false, 3);
   add(narrow, 8192, 4096, Activation::kNone, false, false, false, 3);
+  add(narrow, 16384, 768, Activation::kGelu, false, false, false, 1, kNone, narrow);
+  add(narrow, 8192, 4096, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(kHalf, 32, 768, Activation::kRelu, false, false, true);
   add(narrow, 16, 768, Activation::kNone, false, false, true);
   add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
@@ -133,6 +197,7 @@ std::vector<CatalogEntry> catalog(const Card& card) {
   Catalog entries;
   add_attention(entries, card, narrow);
   add_norms(entries, card, narrow);
+  add_row_backwards(entries, narrow);
   add_rotary(entries, narrow);
   add_linears(entries, card, narrow);
   return entries;

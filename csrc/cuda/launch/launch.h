@@ -6,6 +6,7 @@
 
 #include "common/attention.h"
 #include "common/linear.h"
+#include "common/loss.h"
 #include "common/norm.h"
 #include "common/rotary.h"
 #include "cuda/runtime/stream.h"
@@ -21,6 +22,9 @@ Variant attention_variant(const AttentionProblem& problem, const Card& card);
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card);
 void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
 
+std::vector<Variant> attention_backward_variants(const AttentionGradients& gradients, const Card& card);
+void attention_backward(const AttentionGradients& gradients, const Stream& stream, const Workspace& workspace);
+
 // The kernels for a few queries, which `attention` turns to by itself.
 bool suits_decode(const AttentionProblem& problem);
 Variant decode_variant(const AttentionProblem& problem);
@@ -32,6 +36,19 @@ void plan_mask(const MaskPlanProblem& problem, const Stream& stream);
 
 Variant norm_variant(const NormProblem& problem, const Card& card);
 void norm(const NormProblem& problem, const Stream& stream);
+
+// A backward with ColumnSums chooses their workers, and takes their partials from the workspace.
+Variant norm_backward_variant(const NormGradients& problem);
+void norm_backward(NormGradients problem, const Stream& stream, const Workspace& workspace);
+
+Variant activation_backward_variant(const ActivationGradients& problem);
+void activation_backward(ActivationGradients problem, const Stream& stream, const Workspace& workspace);
+
+Variant column_sums_variant();
+
+// The rows of the logits are aligned to 16 bytes, and padded to that.
+Variant loss_variant(const LossProblem& problem);
+void loss(const LossProblem& problem, const Stream& stream);
 
 Variant rotary_variant(const RotaryProblem& problem);
 void rotary(const RotaryProblem& problem, const Stream& stream);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 #include <tuple>
 
@@ -39,7 +40,9 @@ Tile tile_for(const LinearGroup& group, const Card& card) {
   const auto waves = [&](Tile tile) {
     return ceil_div<Index>(cluster_tiles(group, tile), card.processors / tile.cluster);
   };
-  const bool is_even = 2 * waves(kShared) * 20 <= waves(kPingPong) * 21;
+  constexpr double kSavedByBytes = 1.05;
+  const bool is_even = 2 * waves(kShared) <= kSavedByBytes * waves(kPingPong);
+  if (std::getenv("T_PP")) return kPingPong;
   return is_long && is_even && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
 }
 
@@ -64,9 +67,9 @@ bool suits_few_rows(const LinearGroup& group, const Card& card) {
   const bool norm_fits = group.gain.dtype == problem.x.dtype && is_aligned(group.gain, kWidestRun) &&
                          rows <= kMaxNormalisedRows &&
                          rows * problem.depth * size_of(problem.x.dtype) <= kNormalisedBytes;
-  return rows <= FewRowsParams::kMaxRows && (group.gain.dtype == Dtype::kNone || norm_fits) &&
-         (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) && !problem.weight_transposed &&
-         problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);
+  return rows <= FewRowsParams::kMaxRows && !problem.epilogue.keeps() &&
+         (group.gain.dtype == Dtype::kNone || norm_fits) && (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) &&
+         !problem.weight_transposed && problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);
 }
 
 bool suits_hopper(const LinearGroup& group, const Card& card) {
@@ -123,6 +126,7 @@ Variant hopper_variant(const LinearGroup& group, const Card& card) {
            {"kTransposed", problem.weight_transposed},
            {"kSiblings", group.count > 1},
            {"kBias", !unbiased},
+           {"kKeeps", after.keeps()},
            {"kActivation", after.activation},
            {"kGated", is_gated(problem)},
            {"kResidual", after.residual.dtype != Dtype::kNone}}};
@@ -146,6 +150,11 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
     params.weights[part] = weight_map(group.parts[part].weight, after.columns);
     params.results[part] = map(after.y, after.rows, after.columns, Params::kOutputBoxRows);
   }
+  if (const EpilogueProblem& after = problem.epilogue; after.keeps()) {
+    params.results[Params::kBefore] = map(after.before, after.rows, after.columns, Params::kOutputBoxRows);
+    if (is_gated(problem))
+      params.results[Params::kUp] = map(after.up, after.rows, after.columns, Params::kOutputBoxRows);
+  }
   const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().processors / tile.cluster);
   stream.launch(hopper_variant(group, stream.card()), clusters * tile.cluster, &params, relatives);
 }
@@ -162,12 +171,12 @@ int vector_for(const EpilogueProblem& problem) {
 
 // Whether this thread has not yet met such a layer, whatever its rows. Listing the relatives costs more than a launch.
 bool is_new_layer(const LinearGroup& group, const Card& card) {
-  thread_local std::set<std::tuple<const Card*, Dtype, Dtype, Dtype, Dtype, Activation, int, int, bool>> seen;
+  thread_local std::set<std::tuple<const Card*, Dtype, Dtype, Dtype, Dtype, Activation, int, int, bool, bool>> seen;
   const LinearProblem& first = group.parts[0];
   const EpilogueProblem& after = first.epilogue;
   return seen
       .insert({&card, first.x.dtype, first.up_weight.dtype, after.bias.dtype, after.residual.dtype, after.activation,
-               first.depth, group.tiles(1), first.weight_transposed})
+               first.depth, group.tiles(1), first.weight_transposed, after.keeps()})
       .second;
 }
 

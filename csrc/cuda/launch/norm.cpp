@@ -14,11 +14,10 @@ struct RowLayout {
 // As few threads as hold a row in four vectors each: more loads in flight a thread, and shorter reductions.
 RowLayout layout_for(const NormProblem& problem) {
   constexpr int kMinThreads = 128, kMaxThreads = 1024, kMinRowThreads = 8;
-  int vector =
-      problem.x.dtype == Dtype::kFloat32 && problem.y.dtype == Dtype::kFloat32 && problem.width <= 16384 ? 4 : 8;
-  for (const Rows& rows : {problem.x, problem.residual, problem.weight, problem.bias, problem.y, problem.total}) {
-    if (problem.width % vector != 0 || !is_aligned(rows, vector)) vector = 1;
-  }
+  const bool wide_types = problem.x.dtype == Dtype::kFloat32 && problem.y.dtype == Dtype::kFloat32;
+  const int vector =
+      widest_vector(wide_types && problem.width <= 16384 ? 4 : 8, problem.width,
+                    {problem.x, problem.residual, problem.weight, problem.bias, problem.y, problem.total});
   const int most = vector == 1 ? 16 : 4, count = problem.width / vector;
   const int row_threads = clamped(power_of_two_at_least(ceil_div(count, most)), kMinRowThreads, kMaxThreads);
   const int vectors = ceil_div(count, row_threads);
@@ -43,6 +42,7 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kTotal", problem.total.dtype},
            {"kY", problem.y.dtype},
            {"kCentered", problem.centered},
+           {"kDropout", problem.dropout.is_on()},
            {"kVector", layout.vector},
            {"kVectors", layout.vectors},
            {"kRowThreads", layout.row_threads},

@@ -30,14 +30,16 @@ struct Setting {
 };
 
 struct Variant {
-  static constexpr int kMaxSettings = 16;
+  static constexpr int kMaxSettings = 24;
 
   Variant(const Kernel& kernel, int threads, int shared_bytes, std::initializer_list<Setting> settings)
       : kernel(&kernel), threads(threads), shared_bytes(shared_bytes) {
-    for (const Setting& setting : settings) add(setting);
+    add(settings);
   }
 
-  void add(const Setting& setting) { settings.at(count++) = setting; }
+  void add(std::initializer_list<Setting> more) {
+    for (const Setting& setting : more) settings.at(count++) = setting;
+  }
 
   // Such as "fusedops_norm kX=3 kResidual=3 ...".
   std::string name() const;

@@ -5,18 +5,10 @@
 #pragma once
 
 #include "attention/products.cuh"
+#include "attention/softmax.cuh"
 #include "ptx/launch.cuh"
 
 namespace fusedops {
-
-// Starts copying one head's tokens from `first` on, of which `count` exist.
-template <class Tile>
-FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int head, int first, int count,
-                               int head_dim) {
-  constexpr int kSize = size_of(Config::kType);
-  const char* source = static_cast<const char*>(tensor.data) + tensor.offset(sample, head, first) * kSize;
-  tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
-}
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     fusedops_attention_ampere(const __grid_constant__ AttentionParams params) {
@@ -63,12 +55,14 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) rules[block].apply(problem, scores[block], keys, plan_bits[block]);
 
+    const KeyTile scored = keys;
     keys = tiles.next(problem);
     wait_for_copies();  // V has landed, and nobody still reads K
     if (keys.exists()) stream_keys_in(k, problem.k, keys);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       softmax[block].absorb(problem, scores[block]);
+      ScoreRules::drop(scores[block], rules[block].kept(problem.dropout, scored));
       softmax[block].rescale(output[block]);
     }
     Products<Config::kType>::weigh(output, scores, v);

@@ -4,23 +4,16 @@
 // travels through the same stages as the data. Each consumer warpgroup owns 64 queries.
 #pragma once
 
+#include "attention/boxes.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/launch.cuh"
-#include "ptx/tma.cuh"
-#include "ptx/wgmma.cuh"
 #include "tiles/pipeline.cuh"
 
 namespace fusedops {
 
 constexpr int kConsumers = Config::kTileQ / kWgmmaRows;
-constexpr int kBoxes = ceil_div(Config::kHeadDim, kBoxColumns);
 constexpr int kQueryBoxBytes = Config::kTileQ * kBoxRowBytes, kKeyBoxBytes = Config::kTileK * kBoxRowBytes;
 constexpr int kQueryStages = Config::kQueryStages, kKeyStages = Config::kKeyStages;
-
-struct Assignment {
-  enum Kind : int { kAttend, kNoKeys, kStop } kind;
-  WorkTile work;
-};
 
 struct Shared {
   unsigned char q[kQueryStages][kBoxes * kQueryBoxBytes];
@@ -38,13 +31,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    const AttentionSchedule& schedule = params_.common.schedule;
-    for (u32 index = blockIdx.x; index < schedule.streams * schedule.slots;) {
-      const WorkTile work = work_tile(params_.common, index);
-      if (schedule.counter != nullptr && lane_index() == 0) index = atomicAdd(schedule.counter, 1);
-      if (!work.is_spare()) feed(work);
-      index = uniform(index) + gridDim.x;
-    }
+    take_work(params_.common, [this](const WorkTile& work) { feed(work); });
     send_queries({Assignment::kStop});
   }
 
@@ -74,7 +61,7 @@ class Producer {
       shared_.assignments[q_at_.stage()] = assignment;
       Barrier& done = shared_.q_pipeline.expect(q_at_, attends ? sizeof(shared_.q[0]) : 0);
       const int token = work.sequence.first_query + work.first_query;
-      if (attends) load<kQueryBoxBytes>(shared_.q[q_at_.stage()], params_.q, done, token, work.head, work.sample);
+      if (attends) load_boxes<kQueryBoxBytes>(shared_.q[q_at_.stage()], params_.q, done, token, work.head, work.sample);
     }
     __syncwarp();
     q_at_.advance();
@@ -84,8 +71,9 @@ class Producer {
     shared_.k_pipeline.wait_until_empty(k_at_);
     if (lane_index() == 0) {
       shared_.key_tiles[k_at_.stage()] = keys;
-      load<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k, shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0])),
-                         work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k,
+                               shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0])),
+                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
     }
     __syncwarp();
     k_at_.advance();
@@ -94,20 +82,12 @@ class Producer {
   FUSEDOPS_INLINE void send_values(const WorkTile& work, int kv_head, KeyTile keys) {
     shared_.v_pipeline.wait_until_empty(v_at_);
     if (lane_index() == 0) {
-      load<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v, shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0])),
-                         work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v,
+                               shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0])),
+                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
     }
     __syncwarp();
     v_at_.advance();
-  }
-
-  template <int kBoxBytes>
-  FUSEDOPS_INLINE static void load(void* tile, const TensorMap& map, Barrier& done, int token, int head, int sample) {
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, token, head,
-               Config::kPacked ? 0 : sample);
-    }
   }
 
   const HopperAttentionParams& params_;
@@ -146,8 +126,6 @@ class Consumer {
   }
 
  private:
-  using Weights = u32[Config::kTileK / 4];
-
   // The product for one tile's scores is issued together with the product of the previous tile's weights and values,
   // so that the tensor cores have work while the softmax runs.
   FUSEDOPS_INLINE void attend(const WorkTile& work, const ScoreRules& rules, OnlineSoftmax& softmax, Output& output) {
@@ -157,11 +135,13 @@ class Consumer {
     KeyTile keys = wait_for_keys();
     ScoreRules::Bits plan_bits = rules.load_plan_bits(problem_, keys);
     start_scores(scores);
+    ScoreRules::Bits kept = rules.kept(problem_.dropout, keys);
     wgmma_wait<0>();
     finish_scores(scores, keys);
     rules.apply(problem_, scores, keys, plan_bits);
     softmax.absorb(problem_, scores);
     pack_fragment<Config::kType>(weights, scores);
+    rules.drop(weights, kept);
     if constexpr (Config::kPacked) clear_foreign_values(work.sequence.keys - keys.first_key());
     fill(output, 0.f);
 
@@ -174,6 +154,7 @@ class Consumer {
       start_output(output, weights);
       turns_.pass();
 
+      kept = rules.kept(problem_.dropout, keys);
       wgmma_wait<1>();
       finish_scores(scores, keys);
       rules.apply(problem_, scores, keys, plan_bits);
@@ -183,6 +164,7 @@ class Consumer {
       finish_output(output, weights);
       softmax.rescale(output);
       pack_fragment<Config::kType>(weights, scores);
+      rules.drop(weights, kept);
     }
 
     shared_.v_pipeline.wait_until_full(v_at_);
@@ -213,16 +195,9 @@ class Consumer {
   }
 
   FUSEDOPS_INLINE void start_scores(Scores& scores) {
-    const Descriptor q(shared_address(shared_.q[q_at_.stage()]) + index_ * kWgmmaRows * kBoxRowBytes);
-    const Descriptor k(shared_address(shared_.k[k_at_.stage()]));
-    wgmma_begin();
-#pragma unroll
-    for (int dim = 0; dim < Config::kHeadDim; dim += kWgmmaDepth) {
-      const int box = dim / kBoxColumns, within = dim % kBoxColumns * size_of(Config::kType);
-      wgmma<Config::kType, false>(scores, q.at(box * kQueryBoxBytes + within), k.at(box * kKeyBoxBytes + within),
-                                  dim > 0);
-    }
-    wgmma_commit();
+    start_over_channels<kQueryBoxBytes, kKeyBoxBytes>(
+        scores, shared_address(shared_.q[q_at_.stage()]) + index_ * kWgmmaRows * kBoxRowBytes,
+        shared_address(shared_.k[k_at_.stage()]));
   }
 
   FUSEDOPS_INLINE void finish_scores(Scores& scores, KeyTile keys) {
@@ -233,15 +208,7 @@ class Consumer {
   }
 
   FUSEDOPS_INLINE void start_output(Output& output, Weights& weights) {
-    const Descriptor v(shared_address(shared_.v[v_at_.stage()]), kKeyBoxBytes);
-    pin(output);
-    pin(weights);
-    wgmma_begin();
-#pragma unroll
-    for (int key = 0; key < Config::kTileK; key += kWgmmaDepth) {
-      wgmma<Config::kType, true>(output, weights + key / 4, v.at(key * kBoxRowBytes), true);
-    }
-    wgmma_commit();
+    start_over_tokens(output, weights, shared_address(shared_.v[v_at_.stage()]));
   }
 
   FUSEDOPS_INLINE void finish_output(Output& output, Weights& weights) {
@@ -251,18 +218,10 @@ class Consumer {
     v_at_.advance();
   }
 
-  // A packed tile can overhang into the next sequence. Those values get a weight of zero, but zero times NaN is NaN.
-  // Every consumer clears the same rows before its own product, so none has to wait for another.
   FUSEDOPS_INLINE void clear_foreign_values(int own_rows) {
     if (own_rows >= Config::kTileK) return;
-    constexpr int kStoreBytes = sizeof(uint4);
     shared_.v_pipeline.wait_until_full(v_at_);
-    const u32 tile = shared_address(shared_.v[v_at_.stage()]);
-    const int first = own_rows * kBoxRowBytes + threadIdx.x % kWarpgroupSize * kStoreBytes;
-    for (int offset = first; offset < kKeyBoxBytes; offset += kWarpgroupSize * kStoreBytes) {
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) store_shared(tile + box * kKeyBoxBytes + offset, {});
-    }
+    clear_rows<kKeyBoxBytes, kBoxes>(shared_.v[v_at_.stage()], own_rows);
     fence_async_reads();
     named_sync(Turns<kConsumers>::kFirstFreeBarrier + index_, kWarpgroupSize);
   }

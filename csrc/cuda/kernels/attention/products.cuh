@@ -1,7 +1,8 @@
 // Attention's two products on mma.sync, for the kBlocks groups of 16 queries that one warp owns.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/output.cuh"
+#include "attention/scores.cuh"
 #include "ptx/mma.cuh"
 #include "tiles/swizzled.cuh"
 
@@ -12,6 +13,15 @@ constexpr int kBlocks = Config::kTileQ / kWarps / kFragmentRows;
 constexpr int kRowBytes = Config::kHeadDim * size_of(Config::kType);
 using QueryTile = SwizzledTile<Config::kTileQ, kRowBytes>;
 using KeyValueTile = SwizzledTile<Config::kTileK, kRowBytes>;
+
+// Starts copying one head's tokens from `first` on, of which `count` exist.
+template <class Tile>
+FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int head, int first, int count,
+                               int head_dim) {
+  constexpr int kSize = size_of(Config::kType);
+  const char* source = static_cast<const char*>(tensor.data) + tensor.offset(sample, head, first) * kSize;
+  tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
+}
 
 // An fp32 operand as the sum of two TF32 ones.
 template <int kCount>

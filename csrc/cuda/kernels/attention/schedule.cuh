@@ -1,4 +1,7 @@
 // Which queries a piece of work covers, and which tiles of keys they can see. Whole warps call these together.
+//
+// With Config::kTransposed the host has swapped the problem's queries and keys, so "queries" here are the keys that the
+// work owns, and "keys" the queries that it walks over. The plan alone is as it was.
 #pragma once
 
 #include "launch_params.h"
@@ -34,7 +37,7 @@ FUSEDOPS_INLINE WorkTile work_tile(const AttentionParams& params, u32 index) {
   const u32 first_stream = index / group_size * schedule.group_streams, within = index % group_size;
   const u32 streams = min(schedule.group_streams, schedule.streams - int(first_stream));
   const u32 stream = first_stream + within % streams;
-  const int slot = schedule.slots - 1 - within / streams;
+  const int slot = Config::kTransposed ? within / streams : schedule.slots - 1 - within / streams;
 
   if constexpr (Config::kPacked) {
     const int found = sequence_of_slot(problem, slot);
@@ -75,8 +78,13 @@ class VisibleKeyTiles {
     if constexpr (Config::kPlanned) {
       const MaskPlan& plan = problem.plan;
       const Index matrix = plan.matrix_of(work.sample, work.head);
-      blocks_ = plan.blocks_of(matrix, work.first_query);
-      last_block_row_ = plan.blocks_of(matrix, last_query) - blocks_;
+      if constexpr (Config::kTransposed) {
+        blocks_ = plan.blocks_of(matrix, 0) + work.first_query / MaskPlan::kBlockKeys;
+        last_block_row_ = plan.query_blocks() - 1;
+      } else {
+        blocks_ = plan.blocks_of(matrix, work.first_query);
+        last_block_row_ = plan.blocks_of(matrix, last_query) - blocks_;
+      }
     }
   }
 
@@ -99,9 +107,15 @@ class VisibleKeyTiles {
   FUSEDOPS_INLINE void read_plan(const MaskPlan& plan) {
     const int tile = unread_ - lane_index();
     u32 flags = 0;
-    if (tile >= lowest_) {
+    if (tile >= lowest_ && Config::kTransposed) {
 #pragma unroll
-      for (int row = 0; row < Config::kTileQ / MaskPlan::kBlockQueries; ++row) {
+      for (int query = 0; query < Config::kTileK; query += MaskPlan::kBlockQueries) {
+        const int row = min((tile * Config::kTileK + query) / MaskPlan::kBlockQueries, last_block_row_);
+        flags |= blocks_[Index(row) * plan.key_blocks];
+      }
+    } else if (tile >= lowest_) {
+#pragma unroll
+      for (int row = 0; row < ceil_div(Config::kTileQ, MaskPlan::kBlockQueries); ++row) {
         flags |= blocks_[min(row * plan.key_blocks, last_block_row_) + tile * Config::kTileK / MaskPlan::kBlockKeys];
       }
     }

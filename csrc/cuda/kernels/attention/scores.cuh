@@ -1,4 +1,4 @@
-// What happens to a fragment of q.k before the softmax: softcap, biases and masks.
+// What happens to a fragment of q.k before the softmax: softcap, biases and masks. And which weights are dropped.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -8,6 +8,7 @@
 namespace fusedops {
 
 using Scores = Fragment<Config::kTileK>;
+using Weights = u32[Config::kTileK / 4];  // the same, rounded and packed
 
 // Serves the 16 queries from `first_query` on.
 class ScoreRules {
@@ -15,6 +16,8 @@ class ScoreRules {
   // One bit for each score of a lane's upper and lower row, in the order of MaskPlan::bit_of.
   struct Bits {
     u32 rows[2];
+
+    FUSEDOPS_INLINE bool has(int i) const { return rows[half_of(i)] & 1u << MaskPlan::bit_of(column_of(i)); }
   };
 
   ScoreRules() = default;
@@ -27,6 +30,7 @@ class ScoreRules {
     Bits bits = {{~0u, ~0u}};
     if (keys.plan_hides_some()) {
       const Index matrix = problem.plan.matrix_of(sample_, head_);
+      if constexpr (Config::kTransposed) return gather_plan_bits(problem.plan, matrix, keys.first_key());
       const int word = keys.first_key() / MaskPlan::kBlockKeys * MaskPlan::kBlockWords + lane_in_quad();
 #pragma unroll
       for (int half = 0; half < 2; ++half) bits.rows[half] = __ldg(problem.plan.bits_of(matrix, query(half)) + word);
@@ -35,24 +39,12 @@ class ScoreRules {
   }
 
   FUSEDOPS_INLINE void apply(const AttentionProblem& problem, Scores& scores, KeyTile keys, Bits plan_bits) const {
-    const int first_key = keys.first_key();
-    if constexpr (Config::kScalesFirst) scale(problem, scores);
-    if constexpr (Config::kBias0 != Dtype::kNone)
-      add_bias<Config::kBias0>(problem, problem.biases[0], scores, first_key);
-    if constexpr (Config::kBias1 != Dtype::kNone)
-      add_bias<Config::kBias1>(problem, problem.biases[1], scores, first_key);
-
-    const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
-                                 first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
-    if (band_hides_some || keys.plan_hides_some()) hide(problem, scores, first_key, plan_bits);
+    scale(problem, scores);
+    add_and_hide(problem, scores, keys, plan_bits);
   }
 
- private:
-  static constexpr int kCount = Config::kTileK / 2;
-
-  FUSEDOPS_INLINE int query(int half) const { return first_query_ + lane_row() + 8 * half; }
-
   FUSEDOPS_INLINE static void scale(const AttentionProblem& problem, Scores& scores) {
+    if constexpr (!Config::kScalesFirst) return;
     const float factor = Config::kSoftcap ? __fdividef(problem.scale, problem.softcap) : problem.scale;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -63,18 +55,107 @@ class ScoreRules {
     }
   }
 
+  FUSEDOPS_INLINE void add_and_hide(const AttentionProblem& problem, Scores& scores, KeyTile keys,
+                                    Bits plan_bits) const {
+    const int first_key = keys.first_key();
+    if constexpr (Config::kBias0 != Dtype::kNone)
+      add_bias<Config::kBias0>(problem, problem.biases[0], scores, first_key);
+    if constexpr (Config::kBias1 != Dtype::kNone)
+      add_bias<Config::kBias1>(problem, problem.biases[1], scores, first_key);
+
+    const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
+                                 first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
+    const bool overhangs = Config::kTransposed && first_query_ + kFragmentRows > sequence_.queries;
+    if (band_hides_some || overhangs || keys.plan_hides_some()) hide(problem, scores, first_key, plan_bits);
+  }
+
+  // The weights that dropout leaves.
+  FUSEDOPS_INLINE Bits kept(const Dropout& dropout, KeyTile keys) const {
+    Bits bits = {};
+    if constexpr (!Config::kDropout) return bits;
+    const u64 seed = __ldg(dropout.seed);
+    const int parity = lane_row() % 2;
+#pragma unroll 2
+    for (int column = 0; column < Config::kTileK; column += Dropout::kSquare) {
+      const int along = keys.first_key() + column;
+      const u32 eight = Config::kTransposed ? dropout.kept_in_square(seed, sample_, head_, along, first_query_,
+                                                                     2 * lane_in_quad() + parity, lane_row() / 2)
+                                            : dropout.kept_in_square(seed, sample_, head_, first_query_, along,
+                                                                     lane_row(), lane_in_quad());
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 four =
+            Config::kTransposed ? (eight >> 2 * half & 3) | (eight >> (2 + 2 * half) & 12) : eight >> 4 * half & 15;
+        bits.rows[half] |= four << column / 4;
+      }
+    }
+    // Transposed, the lanes of two adjacent rows need half of each other's draws.
+#pragma unroll
+    for (int half = 0; Config::kTransposed && half < 2; ++half) {
+      constexpr u32 kEven = 0x55555555;
+      const u32 own = bits.rows[half], other = __shfl_xor_sync(kAllLanes, own, kQuad);
+      bits.rows[half] = parity ? (own & ~kEven) | (other & ~kEven) >> 1 : (own & kEven) | (other & kEven) << 1;
+    }
+    return bits;
+  }
+
+  FUSEDOPS_INLINE static void drop(Scores& weights, Bits kept) {
+#pragma unroll
+    for (int i = 0; Config::kDropout && i < kCount; ++i) weights[i] = kept.has(i) ? weights[i] : 0.f;
+  }
+
+  FUSEDOPS_INLINE static void drop(Weights& pairs, Bits kept) {
+#pragma unroll
+    for (int i = 0; Config::kDropout && i < kCount; i += 2) {
+      pairs[i / 2] &= spread_two_bits(kept.rows[half_of(i)], MaskPlan::bit_of(column_of(i)));
+    }
+  }
+
+  // Writes each value to its place in a tensor that is shaped like a bias.
+  FUSEDOPS_INLINE void store(const AttentionProblem& problem, const Strided& tensor, const Scores& values,
+                             KeyTile keys) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int row = query(half_of(i)), key = keys.first_key() + 2 * lane_in_quad() + column_of(i);
+      if (row >= sequence_.queries || key >= sequence_.keys) continue;
+      static_cast<float*>(tensor.data)[tensor.offset(sample_, head_, place(problem, row), place(problem, key))] =
+          values[i];
+    }
+  }
+
+ private:
+  static constexpr int kCount = Config::kTileK / 2;
+
+  FUSEDOPS_INLINE int query(int half) const { return first_query_ + lane_row() + 8 * half; }
+
+  FUSEDOPS_INLINE int place(const AttentionProblem& problem, int token) const {
+    return Config::kPacked ? problem.position_of(sequence_, token) : token;
+  }
+
+  // Transposed, a lane's two keys lie in one word of each query's bits, two bits apart.
+  FUSEDOPS_INLINE Bits gather_plan_bits(const MaskPlan& plan, Index matrix, int first_column) const {
+    const int word = MaskPlan::word_of(query(0)), bit = MaskPlan::bit_of(query(0));
+    const auto read = [&](int column) { return __ldg(plan.bits_of(matrix, column) + word) >> bit; };
+    if (plan.queries == 1) return {{0u - (read(0) & 1), 0u - (read(0) >> 2 & 1)}};
+    Bits bits = {};
+#pragma unroll 16
+    for (int i = 0; i < kCount / 2; ++i) {
+      const u32 both = read(first_column + i / 2 * 8 + 2 * lane_in_quad() + i % 2);
+      bits = {{bits.rows[0] | (both & 1) << i, bits.rows[1] | (both >> 2 & 1) << i}};
+    }
+    return bits;
+  }
+
   // Positions past either end read the last entry instead. Their scores are hidden or never stored.
   template <Dtype kType>
   FUSEDOPS_INLINE void add_bias(const AttentionProblem& problem, const Strided& bias, Scores& scores,
                                 int first_key) const {
-    const auto place = [&](int token, int count) {
-      return Config::kPacked ? problem.position_of(sequence_, min(token, count - 1)) : min(token, count - 1);
-    };
+    const auto nearest = [&](int token, int count) { return place(problem, min(token, count - 1)); };
     const int lane_key = first_key + 2 * lane_in_quad();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto* row = static_cast<const Element<kType>*>(bias.data) +
-                        bias.offset(sample_, head_, place(query(half), sequence_.queries));
+                        bias.offset(sample_, head_, nearest(query(half), sequence_.queries));
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4) {
         const int key = lane_key + column_of(i);
@@ -83,8 +164,8 @@ class ScoreRules {
           scores[i] += pair[0];
           scores[i + 1] += pair[1];
         } else {
-          scores[i] += to_float<kType>(row[place(key, sequence_.keys) * bias.strides[3]]);
-          scores[i + 1] += to_float<kType>(row[place(key + 1, sequence_.keys) * bias.strides[3]]);
+          scores[i] += to_float<kType>(row[nearest(key, sequence_.keys) * bias.strides[3]]);
+          scores[i + 1] += to_float<kType>(row[nearest(key + 1, sequence_.keys) * bias.strides[3]]);
         }
       }
     }
@@ -100,13 +181,14 @@ class ScoreRules {
   FUSEDOPS_INLINE void hide(const AttentionProblem& problem, Scores& scores, int first_key, Bits visible) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if constexpr (Config::kPlanned) visible.rows[half] >>= MaskPlan::bit_of(first_key);
+      if constexpr (Config::kPlanned && !Config::kTransposed) visible.rows[half] >>= MaskPlan::bit_of(first_key);
+      if (Config::kTransposed && query(half) >= sequence_.queries) visible.rows[half] = 0;
       visible.rows[half] &= bits_before(problem.last_visible_key(sequence_, query(half)) + 1 - first_key) &
                             ~bits_before(problem.first_visible_key(sequence_, query(half)) - first_key);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (!(visible.rows[half_of(i)] & 1u << MaskPlan::bit_of(column_of(i)))) scores[i] = negative_infinity();
+      if (!visible.has(i)) scores[i] = negative_infinity();
     }
   }
 

@@ -1,11 +1,10 @@
 // The online softmax over 16 queries, and the store of their results.
 #pragma once
 
+#include "attention/output.cuh"
 #include "attention/scores.cuh"
 
 namespace fusedops {
-
-using Output = Fragment<Config::kHeadDim>;
 
 class OnlineSoftmax {
  public:
@@ -60,14 +59,16 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = lane_sum<kQuad>(sum_[half]);
-      const float inverse = sum == 0.f ? 0.f : fast_reciprocal(sum);
+      const float inverse = sum == 0.f ? 0.f : fast_reciprocal(sum) * (Config::kDropout ? problem.dropout.scale : 1.f);
 #pragma unroll
       for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4) {
         output[i] *= inverse;
         output[i + 1] *= inverse;
       }
       if (Config::kEmptyRows && sum == 0.f) load_empty_row(problem, work, half, output);
-      store_row(problem, work, first_query + lane_row() + 8 * half, half, output);
+      const int query = first_query + lane_row() + 8 * half;
+      store_row(problem.out, work, query, problem.head_dim, half, output);
+      store_log_sum(problem, work, query, half, sum);
     }
   }
 
@@ -85,29 +86,13 @@ class OnlineSoftmax {
     }
   }
 
-  FUSEDOPS_INLINE static void store_row(const AttentionProblem& problem, const WorkTile& work, int query, int half,
-                                        const Output& output) {
-    constexpr Dtype kType = Config::kType;
-    auto* row = static_cast<Element<kType>*>(problem.out.data) +
-                problem.out.offset(work.sample, work.head, work.sequence.first_query + query);
-    const int columns = query < work.sequence.queries ? problem.head_dim : 0;
-    if constexpr (kType == Dtype::kFloat32) {
-#pragma unroll
-      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4) {
-        const int column = 2 * lane_in_quad() + column_of(i);
-        if (column < columns) Vector<kType, 2>::round(output + i).store(row, column);
-      }
-    } else {
-#pragma unroll
-      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4 * kQuad) {
-        u32 words[kQuad];
-#pragma unroll
-        for (int j = 0; j < kQuad; ++j) words[j] = pack<kType>(output[i + 4 * j], output[i + 4 * j + 1]);
-        const uint4 adjacent = transpose_in_quad(words);
-        const int column = column_of(i) + 8 * lane_in_quad();
-        if (column < columns) *reinterpret_cast<uint4*>(row + column) = adjacent;
-      }
-    }
+  FUSEDOPS_INLINE void store_log_sum(const AttentionProblem& problem, const WorkTile& work, int query, int half,
+                                     float sum) const {
+    if (problem.log_sums.data == nullptr || lane_in_quad() != 0 || query >= work.sequence.queries) return;
+    const float terms[2] = {Config::kScalesFirst ? largest_[half] : largest_[half] * problem.scale,
+                            Config::kType == Dtype::kFloat32 ? logf(sum) : __logf(sum)};
+    const Index offset = problem.log_sums.offset(work.sample, work.head, work.sequence.first_query + query);
+    Vector<Dtype::kFloat32, 2>::round(terms).store(problem.log_sums.data, offset);
   }
 
   float largest_[2] = {negative_infinity(), negative_infinity()};

@@ -1,4 +1,4 @@
-// Bias, activation, gate and residual in one pass, in place, after a product that the library made.
+// Bias, activation, gate and residual in one pass, after a product that the library made.
 #pragma once
 
 #include "linear/activation.cuh"
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   if (row >= problem.rows) return;
 
   const auto load = [&](const Rows& operand) { return Values::load(operand.data, row * operand.stride + column); };
-  const Values y = load(problem.y);
+  const Values y = load(problem.keeps() ? problem.before : problem.y);
   const Values bias = Config::kBias ? Values::load(problem.bias.data, column) : Values{};
   const Values up = Config::kGated ? load(problem.up) : Values{};
   const Values residual = Config::kResidual ? load(problem.residual) : Values{};

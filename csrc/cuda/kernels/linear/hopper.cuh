@@ -200,13 +200,15 @@ class Consumer {
     return previous;
   }
 
-  // The epilogue for values i and i + 1 of the fragment, rounded and packed.
-  FUSEDOPS_INLINE u32 result_pair(const Sums& sums, const Bias& bias, int i, int row, int column) const {
-    float2 y = {sums[i], sums[i + 1]};
-    if constexpr (Config::kBias) {
-      const float2 added = unpack<Config::kType>(bias[i / 4]);
-      y = {y.x + added.x, y.y + added.y};
-    }
+  // These give values i and i + 1 of the fragment.
+  FUSEDOPS_INLINE static float2 biased_pair(const Sums& sums, const Bias& bias, int i) {
+    if constexpr (!Config::kBias) return {sums[i], sums[i + 1]};
+    const float2 added = unpack<Config::kType>(bias[i / 4]);
+    return {sums[i] + added.x, sums[i + 1] + added.y};
+  }
+
+  FUSEDOPS_INLINE float2 result_pair(const Sums& sums, const Bias& bias, int i, int row, int column) const {
+    float2 y = biased_pair(sums, bias, i);
     y = {activate<Config::kActivation, Config::kType>(y.x), activate<Config::kActivation, Config::kType>(y.y)};
     if constexpr (Config::kGated) y = {y.x * sums[i + kOutputColumns / 2], y.y * sums[i + kOutputColumns / 2 + 1]};
     if constexpr (Config::kResidual) {
@@ -216,32 +218,40 @@ class Consumer {
           unpack<Config::kType>(load_pair(start + own_row * after().residual.stride, column, column_of(i)));
       y = {y.x + added.x, y.y + added.y};
     }
-    return pack<Config::kType>(y.x, y.y);
+    return y;
   }
 
-  // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
   FUSEDOPS_INLINE void finish(const Sums& sums, const Bias& bias, int row, int column) {
 #pragma unroll
     for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
-      u32 results[kBoxColumns / 16][4];
-#pragma unroll
-      for (int i = 0; i < kBoxColumns / 4; ++i)
-        results[i / 4][i % 4] = result_pair(sums, bias, box / 2 + 2 * i, row, column);
-
-      const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
-      buffer_ ^= 1;
-      if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
-      __syncwarp();
-      const int own_row = lane_index() % kFragmentRows;
-#pragma unroll
-      for (int i = 0; i < kBoxColumns / 16; ++i) {
-        const int swizzled_chunk = (2 * i + lane_index() / kFragmentRows) ^ own_row % 8;
-        store_matrices(buffer + own_row * kBoxRowBytes + swizzled_chunk * sizeof(uint4), results[i]);
+      const int first = box / 2, up = first + kOutputColumns / 2;
+      if constexpr (Config::kKeeps) {
+        send(Params::kBefore, row, column + box, [&](int i) { return biased_pair(sums, bias, first + i); });
       }
-      fence_async_reads();
-      __syncwarp();
-      if (lane_index() == 0) tma_store(params_.results[part()], buffer, column + box, row);
+      if constexpr (Config::kKeeps && Config::kGated) {
+        send(Params::kUp, row, column + box, [&](int i) { return float2{sums[up + i], sums[up + i + 1]}; });
+      }
+      send(part(), row, column + box, [&](int i) { return result_pair(sums, bias, first + i, row, column); });
     }
+  }
+
+  // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
+  template <class Pair>
+  FUSEDOPS_INLINE void send(int result, int row, int column, Pair pair) {
+    u32 packed[kBoxColumns / 4];
+#pragma unroll
+    for (int i = 0; i < kBoxColumns / 4; ++i) {
+      const float2 values = pair(2 * i);
+      packed[i] = pack<Config::kType>(values.x, values.y);
+    }
+    const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
+    buffer_ ^= 1;
+    if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
+    __syncwarp();
+    store_box_rows(buffer, packed);
+    fence_async_reads();
+    __syncwarp();
+    if (lane_index() == 0) tma_store(params_.results[result], buffer, column, row);
   }
 
   const Params& params_;

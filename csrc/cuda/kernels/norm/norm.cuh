@@ -3,33 +3,13 @@
 #pragma once
 
 #include "common/norm.h"
+#include "norm/rows.cuh"
 #include "ptx/launch.cuh"
-#include "ptx/math.cuh"
-#include "ptx/shared.cuh"
-#include "tiles/vector.cuh"
 
 namespace fusedops {
 
-constexpr int kVector = Config::kVector, kVectors = Config::kVectors, kRowThreads = Config::kRowThreads;
-constexpr int kSpan = kRowThreads * kVectors * kVector;  // the columns that a row's threads hold at once
 constexpr bool kAdds = Config::kResidual != Dtype::kNone;
 using Total = Vector<Config::kTotal, kVector>;
-
-// Sums over a row's threads. Each call site has a slot of its own, so one barrier is enough.
-template <int kSlot>
-FUSEDOPS_INLINE float2 row_sum(float2 value) {
-  constexpr int kLanes = lesser(kRowThreads, kWarpSize), kRowWarps = kRowThreads / kLanes;
-  value = {lane_sum<kLanes>(value.x), lane_sum<kLanes>(value.y)};
-  if constexpr (kRowWarps > 1) {
-    __shared__ float2 partial[Config::kThreads / kWarpSize];
-    const int warp = threadIdx.x / kWarpSize;
-    if (lane_index() == 0) partial[warp] = value;
-    __syncthreads();
-    value = partial[warp / kRowWarps * kRowWarps + lane_index() % kRowWarps];
-    value = {lane_sum<kRowWarps>(value.x), lane_sum<kRowWarps>(value.y)};
-  }
-  return value;
-}
 
 class Row {
  public:
@@ -52,21 +32,6 @@ class Row {
   }
 
  private:
-  FUSEDOPS_INLINE static int column(int start, int v) {
-    return start + (v * kRowThreads + threadIdx.x % kRowThreads) * kVector;
-  }
-
-  // Starts a later block's row on its way to L2, which keeps memory busy while this block reduces.
-  FUSEDOPS_INLINE void prefetch(Index row) const {
-    constexpr int kStep = 64 / size_of(Config::kX);
-    if (row >= problem_.rows) return;
-    const auto* x = static_cast<const Element<Config::kX>*>(problem_.x.data) + row * problem_.x.stride;
-#pragma unroll
-    for (int column = threadIdx.x % kRowThreads * kStep; column < kSpan; column += kRowThreads * kStep) {
-      if (column < width_) prefetch_to_l2(x + column);
-    }
-  }
-
   FUSEDOPS_INLINE void load(int start) {
     Vector<Config::kX, kVector> x[kVectors] = {};
     Vector<Config::kResidual, kVector> residual[kVectors] = {};
@@ -78,13 +43,18 @@ class Row {
         residual[v] = residual[v].load(problem_.residual.data, row_ * problem_.residual.stride + column(start, v));
       }
     }
-    if constexpr (Config::kPrefetchRows > 0) prefetch(row_ + Config::kPrefetchRows);
+    if (Config::kPrefetchRows > 0 && row_ + Config::kPrefetchRows < problem_.rows) {
+      prefetch_row<Config::kX>(problem_.x, row_ + Config::kPrefetchRows, width_);
+    }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (kAdds) {
         float sums[kVector];
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) sums[i] = x[v][i] + residual[v][i];
+        for (int i = 0; i < kVector; ++i) sums[i] = x[v][i];
+        drop(problem_.dropout, sums, row_, column(start, v));
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sums[i] += residual[v][i];
         totals_[v] = Total::round(sums);
         if (problem_.total.data != nullptr && column(start, v) < width_) {
           totals_[v].store(problem_.total.data, row_ * problem_.total.stride + column(start, v));
@@ -114,29 +84,25 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
 #pragma unroll
       for (int i = 0; i < kVector; ++i) mean += values[i];
     });
-    mean = row_sum<0>({mean, 0.f}).x / width;
+    mean = row_sum<0>(mean) / width;
   }
 
-  // The deviations' own mean is the first pass's rounding error. Taking it out keeps a constant row exactly zero, and
-  // small noise around a large value accurate.
-  float2 sums = {};
+  float sums[2] = {};
   row.each([&](const Total& values, int) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       const float deviation = values[i] - mean;
-      if constexpr (Config::kCentered) sums.x += deviation;
-      sums.y = fmaf(deviation, deviation, sums.y);
+      if constexpr (Config::kCentered) sums[0] += deviation;
+      sums[1] = fmaf(deviation, deviation, sums[1]);
     }
   });
-  sums = row_sum<1>(sums);
-  const float drift = Config::kCentered ? sums.x / width : 0.f;
-  const float variance = sums.y / width - drift * drift;
-  const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + problem.eps);
+  row_sums<1>(sums);
+  const Spread spread(sums[0] / width, sums[1] / width, problem.eps);
 
   row.each([&](const Total& values, int column) {
     float y[kVector];
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) y[i] = (values[i] - mean - drift) * scale;
+    for (int i = 0; i < kVector; ++i) y[i] = (values[i] - mean - spread.drift) * spread.scale;
     if constexpr (Config::kWeight != Dtype::kNone) {
       const auto weight = Vector<Config::kWeight, kVector>::load(problem.weight.data, column);
 #pragma unroll

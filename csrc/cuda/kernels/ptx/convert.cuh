@@ -77,4 +77,13 @@ FUSEDOPS_INLINE float2 unpack(u32 pair) {
   }
 }
 
+// A packed pair times two floats, from Hopper on. In fp16 a factor could overflow where the product does not.
+template <Dtype kType>
+FUSEDOPS_INLINE u32 multiply_pair(u32 pair, float first, float second) {
+  if constexpr (kType == Dtype::kFloat16)
+    return pack<kType>(unpack<kType>(pair).x * first, unpack<kType>(pair).y * second);
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(pack<kType>(first, second)));
+  return pair;
+}
+
 }  // namespace fusedops

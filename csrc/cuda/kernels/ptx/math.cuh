@@ -26,6 +26,16 @@ FUSEDOPS_INLINE float fast_tanh(float x) {
   return x;
 }
 
+// The low half is all ones if `bit`, which is even, is set. The high half is, if the next bit is.
+FUSEDOPS_INLINE u32 spread_two_bits(u32 bits, int bit) {
+  constexpr u32 kSignsOfFirstBytes = 0xcc88;
+  u32 mask;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(mask)
+      : "r"(bits << (7 - bit % 8)), "r"(bits << (6 - bit % 8)), "r"(kSignsOfFirstBytes + bit / 8 * 0x1111));
+  return mask;
+}
+
 FUSEDOPS_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Tells the compiler that every lane holds the same value, which lets it use uniform registers and branches.

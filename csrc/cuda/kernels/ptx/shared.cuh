@@ -69,7 +69,7 @@ FUSEDOPS_INLINE void load_matrices(u32 (&m)[4], u32 address) {
 }
 
 // The inverse of load_matrices, from Hopper on.
-FUSEDOPS_INLINE void store_matrices(u32 address, const u32 (&m)[4]) {
+FUSEDOPS_INLINE void store_matrices(u32 address, const u32* m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]), "r"(m[1]),
                "r"(m[2]), "r"(m[3])
                : "memory");

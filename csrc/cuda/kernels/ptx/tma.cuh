@@ -42,6 +42,29 @@ FUSEDOPS_INLINE void tma_store(const TensorMap& map, u32 source, int x, int y) {
       : "memory");
 }
 
+// Adjacent bytes, a multiple of 16 of them.
+FUSEDOPS_INLINE void bulk_load(u32 destination, const void* source, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+// Adds floats atomically to global memory. It counts as a store.
+FUSEDOPS_INLINE void bulk_add(float* destination, u32 source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(
+          destination),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
+FUSEDOPS_INLINE void add_four(float* destination, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
 // Returns once all but this thread's latest kPending stores have finished reading shared memory.
 template <int kPending>
 FUSEDOPS_INLINE void tma_wait_for_store_reads() {

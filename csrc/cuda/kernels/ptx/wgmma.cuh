@@ -79,11 +79,12 @@ FUSEDOPS_INLINE void pin(u32 (&registers)[kCount]) {
   if constexpr (kType == Dtype::kFloat16) FUSEDOPS_WGMMA_ASM("f16", __VA_ARGS__); \
   else FUSEDOPS_WGMMA_ASM("bf16", __VA_ARGS__)
 
-// d (+)= a * b, with A in shared memory or in four registers. kTransposedB says that N is B's fastest axis.
+// d (+)= a * b, with A in shared memory or in four registers. A transposed operand has M or N as its fastest axis.
 #define FUSEDOPS_WGMMA(N, COUNT, KEEP, B, TRANSPOSE, A0, A1, A2, A3) \
-  template <Dtype kType, bool kTransposedB> \
+  template <Dtype kType, bool kTransposedB, bool kTransposedA = false> \
   FUSEDOPS_INLINE void wgmma(float (&d)[COUNT], u64 a, u64 b, bool accumulate) { \
-    FUSEDOPS_WGMMA_TYPED(N, COUNT, KEEP, "%" #A0 ", %" #B ", keep, 1, 1, 0, %" #TRANSPOSE, "l"(a)); \
+    FUSEDOPS_WGMMA_TYPED(N, COUNT, KEEP, "%" #A0 ", %" #B ", keep, 1, 1, %" #A1 ", %" #TRANSPOSE, \
+                         "l"(a), "n"(int(kTransposedA))); \
   } \
   template <Dtype kType, bool kTransposedB> \
   FUSEDOPS_INLINE void wgmma(float (&d)[COUNT], const u32* a, u64 b, bool accumulate) { \

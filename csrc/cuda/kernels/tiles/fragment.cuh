@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ptx/math.cuh"
+#include "ptx/shared.cuh"
 
 namespace fusedops {
 
@@ -27,11 +28,27 @@ FUSEDOPS_INLINE void fill(float (&values)[kCount], float value) {
   for (int i = 0; i < kCount; ++i) values[i] = value;
 }
 
+template <int kCount>
+FUSEDOPS_INLINE void multiply(float (&values)[kCount], const float (&factors)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] *= factors[i];
+}
+
 // Rounds a fragment to 16 bits. Each four registers are then the A operand for 16 columns of the next product.
 template <Dtype kType, int kCount>
 FUSEDOPS_INLINE void pack_fragment(u32 (&packed)[kCount / 2], const float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount / 2; ++i) packed[i] = pack<kType>(values[2 * i], values[2 * i + 1]);
+}
+
+// Writes 64 packed columns as 16 rows of a box with the 128-byte swizzle, from `first_row`'s address on.
+FUSEDOPS_INLINE void store_box_rows(u32 first_row, const u32* packed) {
+  const int row = lane_index() % kFragmentRows;
+#pragma unroll
+  for (int i = 0; i < kBoxColumns / 16; ++i) {
+    const int swizzled_chunk = (2 * i + lane_index() / kFragmentRows) ^ row % 8;
+    store_matrices(first_row + row * kBoxRowBytes + swizzled_chunk * sizeof(uint4), packed + 4 * i);
+  }
 }
 
 // Transposes the 4 x 4 words that a quad holds, so that each lane has 16 adjacent bytes of a row.

@@ -17,14 +17,14 @@ struct Cursor {
   FUSEDOPS_INLINE void skip(u32 steps) { count = (count + steps) % (2 * kStages); }
 };
 
-// One thread fills the stages in order, and whole warps read them.
+// The stages are filled in order, by one thread's copies or by whole warps, and whole warps read them.
 template <int kStages>
 class Pipeline {
  public:
-  FUSEDOPS_INLINE void init(int reading_warps) {
+  FUSEDOPS_INLINE void init(int reading_warps, int writers = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(writers);
       empty_[stage].init(reading_warps);
     }
   }
@@ -35,6 +35,13 @@ class Pipeline {
   FUSEDOPS_INLINE Barrier& expect(Cursor<kStages> at, int bytes) {
     full_[at.stage()].arrive_expecting(bytes);
     return full_[at.stage()];
+  }
+
+  // For a warp that has written its share, which wgmma will read.
+  FUSEDOPS_INLINE void publish(Cursor<kStages> at) {
+    fence_async_reads();
+    __syncwarp();
+    if (lane_index() == 0) full_[at.stage()].arrive();
   }
 
   FUSEDOPS_INLINE void wait_until_full(Cursor<kStages> at) { full_[at.stage()].wait(at.lap()); }

@@ -1,0 +1,303 @@
+// Attention's backward for Hopper, on the transposed problem. A persistent block owns 128 keys at a time, 64 for each
+// consumer warpgroup, and keeps their dk and dv in registers while a producer warp streams q and d_out past them.
+//
+// dq is a product over all 128 keys, so the scores' gradient passes through shared memory. A step multiplies the
+// previous step's, which lets the two warpgroups drift apart: one's exponentials then run under the other's products.
+// Each result is added to sums in global memory.
+#pragma once
+
+#include "attention/boxes.cuh"
+#include "attention_backward/sums.cuh"
+#include "attention_backward/weights.cuh"
+#include "ptx/launch.cuh"
+#include "tiles/pipeline.cuh"
+
+namespace fusedops {
+
+constexpr int kConsumers = 2, kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+constexpr int kKeys = Config::kTileQ, kQueries = Config::kTileK;
+constexpr int kKeyBoxBytes = kKeys * kBoxRowBytes, kQueryBoxBytes = kQueries * kBoxRowBytes;
+constexpr int kKeyStages = Config::kKeyStages, kQueryStages = Config::kQueryStages, kGradientStages = 2;
+constexpr int kFields = Config::kScalesFirst ? QueryTerms::kFields : QueryTerms::kLargest;
+static_assert(kKeys == kConsumers * kWgmmaRows && kQueries * Config::kHeadDim == kDqSlotFloats);
+
+struct Notice {
+  Step step;
+  int slot;
+  u32 keys;  // their address, without which the compiler would hold all their descriptors in registers all along
+};
+
+struct Shared {
+  unsigned char keys[kKeyStages][2][kBoxes * kKeyBoxBytes];                         // k and v
+  unsigned char queries[kQueryStages][2][kBoxes * kQueryBoxBytes];                  // q and d_out
+  unsigned char gradients[kGradientStages][kQueries / kBoxColumns * kKeyBoxBytes];  // a row for each key
+  float dq[kConsumerWarps][Config::kDirect ? 4 : kDqWarpFloats];
+  float terms[kQueryStages][kFields][kQueries];
+  Pipeline<kKeyStages> key_pipeline;
+  Pipeline<kQueryStages> query_pipeline;
+  Pipeline<kGradientStages> gradient_pipeline;
+  Assignment assignments[kKeyStages];
+  Notice notices[kQueryStages];
+};
+static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+class Producer {
+ public:
+  FUSEDOPS_INLINE Producer(const HopperBackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
+
+  FUSEDOPS_INLINE void run() {
+    take_work(params_.common.common, [this](const WorkTile& work) { feed(work); });
+    send_keys({Assignment::kStop});
+  }
+
+ private:
+  // The first queries go before the keys, whose stage is free later.
+  FUSEDOPS_INLINE void feed(const WorkTile& work) {
+    const AttentionProblem& problem = params_.common.common.problem;
+    Steps steps(params_.common, work);
+    Step current = steps.next(problem, work);
+    if (!current.tile.exists()) return send_keys({Assignment::kNoKeys, work});
+    const int key_stage = keys_at_.stage();
+    for (bool first = true; current.tile.exists(); first = false) {
+      const Step following = steps.next(problem, work);
+      if (!following.tile.exists()) current.tile.word |= KeyTile::kLast;
+      send_queries(work, current, key_stage);
+      if (first) send_keys({Assignment::kAttend, work});
+      current = following;
+    }
+  }
+
+  FUSEDOPS_INLINE void send_keys(const Assignment& assignment) {
+    shared_.key_pipeline.wait_until_empty(keys_at_);
+    if (lane_index() == 0) {
+      const WorkTile& work = assignment.work;
+      const bool attends = assignment.kind == Assignment::kAttend;
+      shared_.assignments[keys_at_.stage()] = assignment;
+      Barrier& done = shared_.key_pipeline.expect(keys_at_, attends ? sizeof(shared_.keys[0]) : 0);
+#pragma unroll
+      for (int i = 0; i < 2 && attends; ++i) {
+        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done,
+                                 work.sequence.first_query + work.first_query, work.head, work.sample);
+      }
+    }
+    __syncwarp();
+    keys_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void send_queries(const WorkTile& work, Step step, int key_stage) {
+    shared_.query_pipeline.wait_until_empty(queries_at_);
+    if (lane_index() == 0) {
+      const QueryTerms& terms = params_.common.terms;
+      const int stage = queries_at_.stage();
+      const Index first = first_term(params_.common, work, step);
+      shared_.notices[stage] = {step, int(u64(first) / kQueries), shared_address(shared_.keys[key_stage])};
+      Barrier& done = shared_.query_pipeline.expect(queries_at_, sizeof(shared_.queries[0]) + sizeof(shared_.terms[0]));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        load_boxes<kQueryBoxBytes>(shared_.queries[stage][i], params_.streamed[i], done,
+                                   work.sequence.first_key + step.tile.first_key(), step.head, work.sample);
+      }
+#pragma unroll
+      for (int field = 0; field < kFields; ++field) {
+        bulk_load(shared_address(shared_.terms[stage][field]), terms.fields + field * terms.queries() + first,
+                  sizeof(shared_.terms[0][0]), done);
+      }
+    }
+    __syncwarp();
+    queries_at_.advance();
+  }
+
+  const HopperBackwardParams& params_;
+  Shared& shared_;
+  Cursor<kKeyStages> keys_at_;
+  Cursor<kQueryStages> queries_at_;
+};
+
+class Consumer {
+ public:
+  FUSEDOPS_INLINE Consumer(const BackwardParams& params, Shared& shared, int warp)
+      : params_(params), problem_(params.common.problem), shared_(shared), warp_(warp) {}
+
+  FUSEDOPS_INLINE void run() {
+    for (;; keys_at_.advance()) {
+      shared_.key_pipeline.wait_until_full(keys_at_);
+      const Assignment assignment = read_notice(shared_.assignments[keys_at_.stage()]);
+      if (assignment.kind == Assignment::kStop) break;
+      WorkTile work = assignment.work;
+      if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
+
+      Output dk = {}, dv = {};
+      if (assignment.kind == Assignment::kAttend) attend(work, dk, dv);
+      shared_.key_pipeline.release(keys_at_);
+      const int row = work.first_query + warp_ * kFragmentRows;
+      store_scaled(params_.results[0], work, row, problem_.head_dim, dk, problem_.scale);
+      store_scaled(params_.results[1], work, row, problem_.head_dim, dv,
+                   Config::kDropout ? problem_.dropout.scale : 1.f);
+    }
+    if (lane_index() == 0) tma_wait_for_store_reads<0>();
+  }
+
+ private:
+  FUSEDOPS_INLINE int warpgroup() const { return warp_ / (kWarpgroupSize / kWarpSize); }
+  FUSEDOPS_INLINE u32 keys(int i) const { return keys_ + i * sizeof(shared_.keys[0][0]); }
+  FUSEDOPS_INLINE u32 queries(int i) const { return shared_address(shared_.queries[queries_at_.stage()][i]); }
+
+  FUSEDOPS_INLINE void attend(const WorkTile& work, Output& dk, Output& dv) {
+    clear_foreign<kKeyBoxBytes>(shared_.keys[keys_at_.stage()], work.sequence.queries - work.first_query);
+    Notice done = take_step<false>(work, dk, dv, 0);
+    while (!done.step.tile.is_last()) done = take_step<Config::kSumsDq>(work, dk, dv, done.slot);
+    if constexpr (Config::kSumsDq) {
+      DqPiece dq;
+      start_dq(dq);
+      wgmma_wait<0>();
+      finish_dq(dq, done.slot);
+    }
+  }
+
+  template <bool kOwesDq>
+  FUSEDOPS_INLINE Notice take_step(const WorkTile& work, Output& dk, Output& dv, int previous_slot) {
+    shared_.query_pipeline.wait_until_full(queries_at_);
+    const Notice notice = read_notice(shared_.notices[queries_at_.stage()]);
+    keys_ = notice.keys;
+    clear_foreign<kQueryBoxBytes>(shared_.queries[queries_at_.stage()],
+                                  work.sequence.keys - notice.step.tile.first_key());
+    ScoreGradients rules(problem_, work, work.first_query + warp_ * kFragmentRows, notice.step,
+                         shared_.terms[queries_at_.stage()][0], kQueries);
+
+    // With 128 queries the registers hold only one fp32 fragment at a time, so the second product starts later.
+    constexpr bool kBothAtOnce = kQueries == kWgmmaRows;
+    const int own_rows = warpgroup() * kWgmmaRows * kBoxRowBytes;
+    Scores scores, gradients, slopes;
+    const auto start_gradients = [&] {
+      start_over_channels<kKeyBoxBytes, kQueryBoxBytes>(gradients, keys(1) + own_rows, queries(1));
+    };
+    start_over_channels<kKeyBoxBytes, kQueryBoxBytes>(scores, keys(0) + own_rows, queries(0));
+    if constexpr (kBothAtOnce) start_gradients();
+    rules.draw();
+    wgmma_wait<kBothAtOnce>();
+    pin(scores);
+
+    rules.weigh(scores, slopes);
+    Weights weights, d_scores;
+    if constexpr (Config::kSoftcap) multiply(slopes, scores);
+    pack_fragment<Config::kType>(d_scores, Config::kSoftcap ? slopes : scores);
+    pack_fragment<Config::kType>(weights, scores);
+    rules.drop(weights);
+    pin(weights);
+    if constexpr (!kBothAtOnce) start_gradients();
+    start_over_tokens(dv, weights, queries(1));
+
+    wgmma_wait<1>();
+    pin(gradients);
+    rules.centre(gradients);
+#pragma unroll
+    for (int i = 0; i < kQueries / 4; ++i) {
+      d_scores[i] = multiply_pair<Config::kType>(d_scores[i], gradients[2 * i], gradients[2 * i + 1]);
+    }
+    pin(d_scores);
+
+    DqPiece dq;
+    if constexpr (kOwesDq) start_dq(dq);
+    if constexpr (Config::kSumsDq) share(d_scores);
+    start_over_tokens(dk, d_scores, queries(0));
+    if constexpr (kOwesDq) {
+      wgmma_wait<1>();
+      finish_dq(dq, previous_slot);
+    }
+    wgmma_wait<0>();
+    pin(dk);
+    pin(dv);
+    pin(weights);
+    pin(d_scores);
+    shared_.query_pipeline.release(queries_at_);
+    queries_at_.advance();
+    return notice;
+  }
+
+  FUSEDOPS_INLINE void share(const Weights& d_scores) {
+    shared_.gradient_pipeline.wait_until_empty(written_at_);
+    const u32 rows = shared_address(shared_.gradients[written_at_.stage()]) + warp_ * kFragmentRows * kBoxRowBytes;
+#pragma unroll
+    for (int box = 0; box < kQueries / kBoxColumns; ++box) {
+      store_box_rows(rows + box * kKeyBoxBytes, d_scores + box * kBoxColumns / 4);
+    }
+    shared_.gradient_pipeline.publish(written_at_);
+    written_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void start_dq(DqPiece& dq) {
+    shared_.gradient_pipeline.wait_until_full(read_at_);
+    const Descriptor d_scores(shared_address(shared_.gradients[read_at_.stage()]) +
+                              dq_first_query(warpgroup()) / kBoxColumns * kKeyBoxBytes);
+    const Descriptor k(keys(0) + dq_first_channel(warpgroup()) / kBoxColumns * kKeyBoxBytes);
+    wgmma_begin();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += kWgmmaDepth) {
+      wgmma<Config::kType, true, true>(dq, d_scores.at(key * kBoxRowBytes), k.at(key * kBoxRowBytes), key > 0);
+    }
+    wgmma_commit();
+  }
+
+  // Each warp sends its 16 rows out by itself, through a buffer of its own.
+  FUSEDOPS_INLINE void finish_dq(DqPiece& dq, int slot) {
+    pin(dq);
+    shared_.gradient_pipeline.release(read_at_);
+    read_at_.advance();
+    float* sums = params_.terms.dq_sums + Index(slot) * kDqSlotFloats + warp_ * kDqWarpFloats;
+    if constexpr (Config::kDirect) {
+#pragma unroll
+      for (int i = 0; i < kBoxColumns / 2; i += 4) add_four(sums + dq_place(i), dq + i);
+      return;
+    }
+    if (lane_index() == 0) tma_wait_for_store_reads<0>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBoxColumns / 2; i += 4) {
+      Vector<Dtype::kFloat32, 4>::round(dq + i).store(shared_.dq[warp_], dq_place(i));
+    }
+    fence_async_reads();
+    __syncwarp();
+    if (lane_index() == 0) bulk_add(sums, shared_address(shared_.dq[warp_]), sizeof(shared_.dq[0]));
+  }
+
+  template <int kBoxBytes>
+  FUSEDOPS_INLINE void clear_foreign(void* two_tiles, int own_rows) {
+    if (!Config::kPacked || own_rows >= kBoxBytes / kBoxRowBytes) return;
+    clear_rows<kBoxBytes, 2 * kBoxes>(two_tiles, own_rows);
+    fence_async_reads();
+    named_sync(1 + warpgroup(), kWarpgroupSize);
+  }
+
+  const BackwardParams& params_;
+  const AttentionProblem& problem_;
+  Shared& shared_;
+  const int warp_;
+  u32 keys_;
+  Cursor<kKeyStages> keys_at_;
+  Cursor<kQueryStages> queries_at_;
+  Cursor<kGradientStages> written_at_, read_at_;
+};
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
+    fusedops_attention_backward_hopper(const __grid_constant__ HopperBackwardParams params) {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  if (threadIdx.x == 0) {
+    shared.key_pipeline.init(kConsumerWarps);
+    shared.query_pipeline.init(kConsumerWarps);
+    shared.gradient_pipeline.init(kConsumerWarps, kConsumerWarps);
+    fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp < kWarpgroupSize / kWarpSize) {
+    shrink_registers<24>();
+    if (warp == 0) Producer(params, shared).run();
+  } else {
+    grow_registers<240>();
+    Consumer(params.common, shared, warp - kWarpgroupSize / kWarpSize).run();
+  }
+}
+
+}  // namespace fusedops

@@ -1,0 +1,189 @@
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "cuda/launch/attention_tiles.h"
+#include "cuda/launch/launch.h"
+
+namespace fusedops::cuda {
+namespace {
+
+constexpr Kernel kPrepare = {"attention_backward/prepare.cuh", "fusedops_attention_backward_prepare"};
+constexpr Kernel kHopper = {"attention_backward/hopper.cuh", "fusedops_attention_backward_hopper"};
+constexpr Kernel kFinish = {"attention_backward/finish.cuh", "fusedops_attention_backward_finish"};
+constexpr Kernel kAmpere = {"attention_backward/ampere.cuh", "fusedops_attention_backward_ampere"};
+
+int knob(const char* name, int otherwise) { return std::getenv(name) ? std::atoi(std::getenv(name)) : otherwise; }
+
+struct Pass {
+  Variant variant;
+  AttentionTile tile;
+  bool transposed;
+};
+
+// The same scores, with the keys as their rows. Its heads are those of K and V.
+AttentionProblem transposed(AttentionProblem problem) {
+  std::swap(problem.queries, problem.keys);
+  std::swap(problem.query_offsets, problem.key_offsets);
+  problem.band_low = -std::exchange(problem.band_high, -problem.band_low);
+  for (Strided& bias : problem.biases) std::swap(bias.strides[2], bias.strides[3]);
+  problem.heads = problem.kv_heads;
+  return problem;
+}
+
+class Passes {
+ public:
+  Passes(const AttentionGradients& gradients, const Card& card)
+      : problem_(gradients.forward),
+        card_(card),
+        bias_gradient_(gradients.d_scores.dtype != Dtype::kNone),
+        on_wgmma_(runs_on_wgmma(problem_, card) && problem_.head_dim <= 2 * kBoxColumns),
+        head_dim_(on_wgmma_ ? ceil_div(problem_.head_dim, kBoxColumns) * kBoxColumns : padded_head_dim(problem_)),
+        slot_({on_wgmma_ && head_dim_ == kBoxColumns ? 128 : 64, 0}) {
+    // Atomic sums come in any order, and a slot's sums would mostly be padding if the sequences are very short.
+    const bool short_sequences = problem_.is_packed() && problem_.queries / problem_.sequences() < slot_.queries / 8;
+    sums_dq_ = on_wgmma_ && !gradients.reproducible && !bias_gradient_ && !short_sequences;
+  }
+
+  std::vector<Pass> list() const {
+    std::vector<Pass> passes = {over_slots(kPrepare)};
+    if (problem_.q.dtype == Dtype::kFloat32) passes.push_back(ampere(false, false, false));
+    const int largest_for_both = problem_.q.dtype == Dtype::kFloat32 ? 64 : 128;
+    if (on_wgmma_) {
+      passes.push_back(hopper());
+    } else if (head_dim_ <= largest_for_both) {
+      passes.push_back(ampere(true, true, true));
+    } else {
+      passes.insert(passes.end(), {ampere(true, true, false), ampere(true, false, true)});
+    }
+    passes.push_back(sums_dq_ ? over_slots(kFinish) : ampere(false, true, false));
+    return passes;
+  }
+
+  QueryTerms terms(int** counter, const Workspace& workspace) const {
+    const AttentionSchedule slots = schedule_for(problem_, slot_);
+    QueryTerms terms = {nullptr, nullptr, slots.streams, slots.slots, slot_.queries};
+    const Index fields = QueryTerms::kFields * terms.queries(), sums = sums_dq_ ? terms.queries() * head_dim_ : 0;
+    terms.fields = static_cast<float*>(workspace(fields + sums + 1));
+    terms.dq_sums = sums_dq_ ? terms.fields + fields : nullptr;
+    *counter = is_uneven(problem_) ? reinterpret_cast<int*>(terms.fields + fields + sums) : nullptr;
+    return terms;
+  }
+
+ private:
+  Pass over_slots(const Kernel& kernel) const {
+    return {{kernel,
+             2 * kWarpgroupSize,
+             0,
+             {{"kType", problem_.q.dtype},
+              {"kHeadDim", head_dim_},
+              {"kTileQ", slot_.queries},
+              {"kTileK", slot_.queries},
+              {"kTransposed", false},
+              {"kPacked", problem_.is_packed()},
+              {"kPlanned", false},
+              {"kScalesFirst", &kernel == &kPrepare && scales_first(problem_)}}},
+            slot_,
+            false};
+  }
+
+  Pass hopper() const {
+    const AttentionTile tile = {128, slot_.queries};
+    const bool direct = knob("T_DIRECT", 0), small = head_dim_ == 64;
+    const int key_stages = knob("T_KS", small && !scales_first(problem_) ? 2 : 1);
+    Variant variant = {kHopper,
+                       3 * kWarpgroupSize,
+                       kHopperSharedBytes,
+                       {{"kKeyStages", key_stages},
+                        {"kQueryStages", knob("T_QS", small ? 2 : 3)},
+                        {"kDirect", direct},
+                        {"kSumsDq", sums_dq_}}};
+    describe_scores(variant, problem_, tile, head_dim_, true);
+    return {variant, tile, true};
+  }
+
+  // A warp owns 16 rows. It walks in steps as long as its registers allow, and then shared memory has its say.
+  Pass ampere(bool is_transposed, bool first, bool second) const {
+    const int dim = padded_head_dim(problem_), row_bytes = dim * size_of(problem_.q.dtype);
+    const bool roomy = problem_.q.dtype != Dtype::kFloat32 && dim * (first + second) <= 128;
+    AttentionTile tile = {64, roomy ? 64 : 32};
+    int stages = 2;
+    const auto bytes = [&] { return 2 * (tile.queries + stages * tile.keys) * row_bytes; };
+    if (bytes() > card_.shared_bytes || dim * (first + second) > 192 + 64 * (problem_.q.dtype != Dtype::kFloat32)) {
+      tile.keys /= 2;
+    }
+    if (bytes() > card_.shared_bytes) stages = 1;
+    if (bytes() > card_.shared_bytes) tile.queries /= 2;
+    Variant variant = {kAmpere,
+                       tile.queries / 16 * kWarpSize,
+                       bytes(),
+                       {{"kStages", stages},
+                        {"kMakesFirst", first},
+                        {"kMakesSecond", second},
+                        {"kBiasGradient", bias_gradient_ && first && !is_transposed}}};
+    describe_scores(variant, problem_, tile, dim, is_transposed);
+    return {variant, tile, is_transposed};
+  }
+
+  const AttentionProblem& problem_;
+  const Card& card_;
+  const bool bias_gradient_, on_wgmma_;
+  const int head_dim_;
+  const AttentionTile slot_;
+  bool sums_dq_;
+};
+
+void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream& stream) {
+  const AttentionProblem& problem = params.common.problem;
+  HopperBackwardParams hopper = {{}, {}, params};
+  for (int i = 0; i < 2; ++i) {
+    hopper.own[i] = map_heads(stream, problem, params.own[i], problem.queries, problem.heads, pass.tile.queries);
+    hopper.streamed[i] =
+        map_heads(stream, problem, params.streamed[i], problem.keys, params.query_heads, pass.tile.keys);
+  }
+  const AttentionSchedule& schedule = params.common.schedule;
+  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().processors), &hopper);
+}
+
+}  // namespace
+
+std::vector<Variant> attention_backward_variants(const AttentionGradients& gradients, const Card& card) {
+  std::vector<Variant> variants;
+  for (const Pass& pass : Passes(gradients, card).list()) variants.push_back(pass.variant);
+  return variants;
+}
+
+void attention_backward(const AttentionGradients& gradients, const Stream& stream, const Workspace& workspace) {
+  const AttentionProblem& problem = gradients.forward;
+  const Passes passes(gradients, stream.card());
+  int* counter = nullptr;
+  const QueryTerms terms = passes.terms(&counter, workspace);
+  stream.load(attention_backward_variants(gradients, stream.card()));
+
+  for (const Pass& pass : passes.list()) {
+    BackwardParams params = {{problem},      {problem.q, gradients.d_out}, {problem.k, problem.v},
+                             {gradients.dq}, gradients.d_scores,           terms,
+                             problem.heads};
+    if (pass.variant.kernel == &kPrepare) params.own[0] = problem.out;
+    if (pass.transposed) {
+      params.common.problem = transposed(problem);
+      std::swap(params.own, params.streamed);
+      params.results[0] = gradients.dk;
+      params.results[1] = gradients.dv;
+    }
+    AttentionSchedule& schedule = params.common.schedule = schedule_for(params.common.problem, pass.tile);
+    schedule.counter = counter;
+    // Transposed work streams every query head of its group, and adds to their sums too.
+    if (pass.transposed) {
+      const int heads = problem.heads / problem.kv_heads;
+      schedule.group_streams = std::max(schedule.group_streams * knob("T_L2", 4) / 4 / heads, 1);
+    }
+    if (pass.variant.kernel == &kHopper) {
+      launch_hopper(pass, params, stream);
+    } else {
+      stream.launch(pass.variant, Index(schedule.streams) * schedule.slots, &params);
+    }
+  }
+}
+
+}  // namespace fusedops::cuda

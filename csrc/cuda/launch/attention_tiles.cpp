@@ -1,0 +1,62 @@
+#include "cuda/launch/attention_tiles.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+
+#include "cuda/launch/alignment.h"
+
+namespace fusedops::cuda {
+
+// The short form takes the largest score before scaling, which needs a positive scale and nothing else in between.
+bool scales_first(const AttentionProblem& problem) {
+  constexpr float kSmallestLateScale = 1e-20f;
+  return problem.softcap != 0.f || has_bias(problem) || problem.q.dtype == Dtype::kFloat32 ||
+         problem.scale < kSmallestLateScale;
+}
+
+void describe_scores(Variant& variant, const AttentionProblem& problem, AttentionTile tile, int head_dim,
+                     bool transposed) {
+  const Strided* biases = problem.biases;
+  const bool in_pairs = has_bias(problem) && !transposed && !problem.is_packed() && problem.keys % 2 == 0 &&
+                        is_aligned(biases[0], 2) && is_aligned(biases[1], 2);
+  variant.add({{"kType", problem.q.dtype},
+               {"kHeadDim", head_dim},
+               {"kTileQ", tile.queries},
+               {"kTileK", tile.keys},
+               {"kTransposed", transposed},
+               {"kPacked", problem.is_packed()},
+               {"kPlanned", problem.plan.bits != nullptr},
+               {"kScalesFirst", scales_first(problem)},
+               {"kSoftcap", problem.softcap != 0.f},
+               {"kBias0", biases[0].dtype},
+               {"kBias1", biases[1].dtype},
+               {"kBiasInPairs", in_pairs},
+               {"kDropout", problem.dropout.is_on()}});
+}
+
+AttentionSchedule schedule_for(const AttentionProblem& problem, AttentionTile tile) {
+  constexpr Index kL2Share = 16 << 20;  // bytes of K and V that one group may keep in L2
+  const bool packed = problem.is_packed();
+  const Index streams = Index(packed ? 1 : problem.batch) * problem.heads;
+  const Index slots = packed ? problem.packed_slots(tile.queries) : ceil_div(problem.queries, tile.queries);
+  if (streams * slots > std::numeric_limits<int>::max()) {
+    throw std::invalid_argument("attention: batch x heads x tiles of queries must stay below 2^31");
+  }
+  // A group's packed sequences are not all in use at once, so it is one sequence that has to fit.
+  const Index keys = packed ? ceil_div(problem.keys, problem.batch + 1) : problem.keys;
+  const Index kv_bytes = 2 * std::max<Index>(keys, 1) * problem.head_dim * size_of(problem.k.dtype);
+  const Index group = std::max<Index>(kL2Share / kv_bytes, 1) * (problem.heads / problem.kv_heads);
+  return {int(streams), int(slots), int(std::min(group, streams)), nullptr};
+}
+
+TensorMap map_heads(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int tokens, int heads,
+                    int box_rows) {
+  const Index* strides = tensor.strides;
+  const int batch = problem.is_packed() ? 1 : problem.batch;
+  if (tokens == 0) return {};  // never read
+  return stream.tensor_map(tensor.data, problem.head_dim,
+                           {{tokens, strides[2]}, {heads, strides[1]}, {batch, strides[0]}}, box_rows);
+}
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,40 @@
+// What attention's tiled kernels share on the host, forward and backward.
+#pragma once
+
+#include "cuda/runtime/stream.h"
+
+namespace fusedops::cuda {
+
+struct AttentionTile {
+  int queries, keys;
+};
+
+inline bool runs_on_wgmma(const AttentionProblem& problem, const Card& card) {
+  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32;
+}
+
+inline int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 32) * 32; }
+
+inline bool has_bias(const AttentionProblem& problem) { return problem.biases[0].dtype != Dtype::kNone; }
+
+inline bool has_band(const AttentionProblem& problem) {
+  return problem.band_low > -problem.keys || problem.band_high < problem.queries;
+}
+
+// Whether some pieces of work take longer than others, so that a counter should deal them out.
+inline bool is_uneven(const AttentionProblem& problem) {
+  return problem.is_packed() || problem.plan.bits != nullptr || has_band(problem);
+}
+
+bool scales_first(const AttentionProblem& problem);
+
+// Adds the settings that attention/schedule.cuh and attention/scores.cuh read.
+void describe_scores(Variant& variant, const AttentionProblem& problem, AttentionTile tile, int head_dim,
+                     bool transposed);
+
+AttentionSchedule schedule_for(const AttentionProblem& problem, AttentionTile tile);
+
+TensorMap map_heads(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int tokens, int heads,
+                    int box_rows);
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,148 @@
+// The ops of training that go row by row: the norms' and activations' backward, and the loss.
+#include "cpu/kernels.h"
+#include "cuda/launch/alignment.h"
+#include "cuda/launch/launch.h"
+#include "ops/dropout.h"
+#include "ops/layer.h"
+#include "ops/norm.h"
+
+namespace fusedops::ops {
+namespace {
+
+using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using TypeNumber = std::optional<int64_t>;
+
+Operand empty_if(const Call& call, const Shape& sizes, TypeNumber type) {
+  return type ? call.empty(sizes, type_numbered(*type)) : Operand();
+}
+
+// The CPU's workers depend on the rows alone, so that the sums do not change with the number of threads.
+template <class Problem>
+void run(const Call& call, Problem problem, const Operand (&sums)[2], void (*on_cpu)(const Problem&, Index, Index),
+         void (*on_gpu)(Problem, const cuda::Stream&, const cuda::Workspace&)) {
+  if (problem.rows == 0 || problem.sums.columns == 0) return call.clear(sums[0]), call.clear(sums[1]);
+  if (call.on_gpu()) return on_gpu(problem, call.stream(), call.workspace());
+  constexpr Index kWorkerRows = 16, kMostWorkers = 512;
+  problem.sums.workers = lesser(ceil_div(problem.rows, kWorkerRows), kMostWorkers);
+  const Operand partials = call.zeros({problem.sums.wants_any() ? problem.sums.partial_count() : 0}, ScalarType::Float);
+  problem.sums.partials = static_cast<float*>(partials.data);
+  call.in_parallel(on_cpu, problem, problem.sums.workers, kWorkerRows * problem.sums.columns);
+  call.in_parallel(cpu::kernels().column_sums, problem.sums, problem.sums.columns, problem.sums.workers);
+}
+
+Four norm_backward(Tensor outer, OptionalTensor outer_total, Tensor input, OptionalTensor gain, OptionalTensor drawn,
+                   double eps, bool centered, double weight_offset, double dropout_p, int64_t x_type,
+                   TypeNumber residual_type, TypeNumber weight_type, TypeNumber bias_type) {
+  Operand total("total", input), dy("dy", outer), d_total("d_total", outer_total), weight("weight", gain);
+  Operand seed("seed", drawn);
+  const Call call("_norm_backward", total);
+  call.require(total.rank() >= 1 && (dropout_p == 0 || seed), "total needs an axis, and dropout a seed");
+  for (const Operand* operand : {&dy, &d_total, &weight}) {
+    call.require_floating(*operand);
+    call.require_shape(*operand, operand == &weight ? Shape{total.size(-1)} : total.sizes);
+  }
+  require_eps(call, eps);
+  const int width = call.bounded(total.size(-1), "total's last axis");
+  Operand dx = empty_if(call, total.sizes, x_type), d_residual = empty_if(call, total.sizes, residual_type);
+  Operand sums[2] = {empty_if(call, {width}, weight_type), empty_if(call, {width}, bias_type)};
+  run<NormGradients>(call,
+                     {call.rows(total),
+                      call.rows(weight),
+                      call.rows(dy),
+                      call.rows(d_total),
+                      call.rows(dx),
+                      call.rows(d_residual),
+                      {{call.rows(sums[0]), call.rows(sums[1])}, width},
+                      total.sizes.without_last().elements(),
+                      float(eps),
+                      centered,
+                      float(weight_offset),
+                      dropout_of(call, dropout_p, seed)},
+                     sums, cpu::kernels().norm_backward, cuda::norm_backward);
+  return {*dx.tensor, call.or_nothing(d_residual), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
+}
+
+Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, StringHandle activation, bool for_bias,
+                         bool for_up_bias) {
+  const std::string name = take_string(activation);
+  Operand before("before", input), dy("dy", outer), up("up", gated);
+  const Call call("_linear_activation_backward", before);
+  call.require(before.rank() >= 1 && (up || !for_up_bias), "before needs an axis, and up's bias an up");
+  for (const Operand* operand : {&dy, &up}) {
+    call.require_like_first(*operand);
+    call.require_shape(*operand, before.sizes);
+  }
+  const int columns = call.bounded(before.size(-1), "the number of outputs");
+  const auto result = [&](bool wanted, const Shape& sizes) { return wanted ? call.empty(sizes, dy.type) : Operand(); };
+  Operand d_before = result(true, dy.sizes), d_up = result(bool(up), dy.sizes);
+  Operand sums[2] = {result(for_bias, {columns}), result(for_up_bias, {columns})};
+  run<ActivationGradients>(call,
+                           {call.rows(dy),
+                            call.rows(before),
+                            call.rows(up),
+                            call.rows(d_before),
+                            call.rows(d_up),
+                            {{call.rows(sums[0]), call.rows(sums[1])}, columns},
+                            dy.sizes.without_last().elements(),
+                            activation_named(call, name)},
+                           sums, cpu::kernels().activation_backward, cuda::activation_backward);
+  return {*d_before.tensor, call.or_nothing(d_up), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
+}
+
+Tensor loss(Tensor padded, int64_t classes, Tensor labels, int64_t ignore_index, OptionalTensor row_weights) {
+  Operand logits("logits", padded), target("target", labels), weights("weights", row_weights);
+  const Call call("_linear_loss", logits);
+  call.require(logits.rank() == 2 && logits.tensor->is_contiguous() && classes >= 1 && classes <= logits.size(1) &&
+                   cuda::is_aligned(logits.data, logits.dtype, logits.size(1), cuda::kWidestAccess),
+               "logits must be dense rows of whole 16 bytes that hold the classes");
+  for (const auto& [operand, type] : {std::pair{&target, ScalarType::Long}, {&weights, ScalarType::Float}}) {
+    call.require_on_device(*operand);
+    call.require_shape(*operand, {logits.size(0)});
+    call.require(!*operand || operand->type == type, operand->name, " must be ", type_name(type));
+  }
+  const Operand losses = call.empty({logits.size(0)}, ScalarType::Float);
+  const LossProblem problem = {call.rows(logits),
+                               static_cast<const Index*>(call.rows(target).data),
+                               static_cast<const float*>(call.rows(weights).data),
+                               static_cast<float*>(losses.data),
+                               logits.size(0),
+                               ignore_index,
+                               call.bounded(classes, "the number of classes")};
+  if (!call.on_gpu()) {
+    call.in_parallel(cpu::kernels().loss, problem, problem.rows, classes);
+  } else if (problem.rows > 0) {
+    cuda::loss(problem, call.stream());
+  }
+  return *losses.tensor;
+}
+
+void implement(Library& library) {
+  library.impl("_norm_backward", TORCH_BOX(&norm_backward));
+  library.impl("_linear_activation_backward", TORCH_BOX(&activation_backward));
+  library.impl("_linear_loss", TORCH_BOX(&loss));
+}
+
+}  // namespace
+
+// A result that is not asked for is empty.
+STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
+  // Gives the gradients of x, the residual, the weight and the bias. Each is asked for by giving its type's number.
+  library.def(
+      "_norm_backward(Tensor dy, Tensor? d_total, Tensor total, Tensor? weight, Tensor? seed, float eps, bool "
+      "centered, "
+      "float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, int? weight_dtype, int? bias_dtype) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+
+  // For y = activation(before) * up, gives the gradients of both, and then their sums over the rows.
+  library.def(
+      "_linear_activation_backward(Tensor dy, Tensor before, Tensor? up, str activation, bool for_bias, "
+      "bool for_up_bias) -> (Tensor, Tensor, Tensor, Tensor)");
+
+  // Each row's cross entropy. With `weights`, the logits become the gradient of the losses' weighted sum.
+  library.def(
+      "_linear_loss(Tensor(a!) logits, int classes, Tensor target, int ignore_index, Tensor? weights) -> Tensor");
+}
+
+FUSEDOPS_IMPLEMENT(implement)
+
+}  // namespace fusedops::ops

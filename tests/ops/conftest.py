@@ -1,0 +1,28 @@
+import pytest
+
+from tests.tensors import need_attention, offsets, random
+
+
+@pytest.fixture
+def qkv(device, dtype):
+    need_attention(device, dtype)
+
+    def make(queries=113, keys=203, dim=64, batch=2, heads=4, kv_heads=2):
+        shapes = [(heads, queries), (kv_heads, keys), (kv_heads, keys)]
+        return [random(batch, *shape, dim, device=device, dtype=dtype) for shape in shapes]
+
+    return make
+
+
+@pytest.fixture
+def packed(device, dtype):
+    need_attention(device, dtype)
+
+    def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0):
+        key_lengths = key_lengths or query_lengths
+        shapes = [(sum(query_lengths) + spare, heads)] + 2 * [(sum(key_lengths) + spare, kv_heads)]
+        tensors = [random(*shape, dim, device=device, dtype=dtype) for shape in shapes]
+        lengths = query_lengths, key_lengths
+        return [*tensors, *(offsets(each, device) for each in lengths), *(max(each, default=0) for each in lengths)]
+
+    return make
