@@ -14,7 +14,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
+from fusedops.ops.backward import TWINS
 from fusedops.options import Options
+from fusedops.patterns.retrace import is_broken_off
 from fusedops.report import Report
 
 
@@ -89,10 +91,12 @@ class Backend:
         settings["pre_grad_custom_pass"] = rewrite
         # The pass runs before Inductor looks in its caches, so its guards and its warning hold on a warm start too.
         # The rewritten graph is then part of the key, and this dictionary, which Inductor hashes, adds our source.
+        # It also says that a graph with our differentiable functions in it may be cached.
         if hasattr(config, "pre_grad_pass_timing"):
             settings["pre_grad_pass_timing"] = "early"
         keys = "unsafe_marked_cacheable_functions"
-        settings[keys] = current(keys) | {"fusedops": rewrite.uuid()}
+        twins = [f"{twin.__module__}.{twin.__name__}" for twin in TWINS.values()]
+        settings[keys] = current(keys) | dict.fromkeys(["fusedops", *twins], rewrite.uuid())
 
         if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
             rewrite.report = patterns.rewrite(module, options)
@@ -110,8 +114,7 @@ class Backend:
 
     def _warn_once(self, module: GraphModule, report: Report, expects_a_model: bool) -> None:
         frame = torch._guards.TracingContext.get().traced_code[0]
-        ending: Any = module.compile_subgraph_reason
-        broken_off = ending.graph_break or frame.co_name.startswith("torch_dynamo_resume")
+        broken_off = is_broken_off(module) or frame.co_name.startswith("torch_dynamo_resume")
         message = ""
         # A piece between graph breaks often holds nothing of ours, while its neighbours do.
         if (reason := report.why_nothing_fused()) and (report.skipped or (expects_a_model and not broken_off)):

@@ -17,6 +17,7 @@ from fusedops.patterns.nodes import (
     arguments,
     aten,
     calls,
+    dropout_rate,
     first,
     is_cast,
     is_last_axis,
@@ -31,8 +32,8 @@ from fusedops.patterns.nodes import (
 from fusedops.patterns.products import PRODUCTS, Factor, Product
 from fusedops.patterns.refusal import NoMatch, Refusal, expect, require
 from fusedops.patterns.scores import Scores, path_to_product, read_steps, regroups
+from fusedops.patterns.writes import has_dropout
 
-DROPOUT = "it has dropout", "call model.eval()"
 RETURNED = Refusal("the attention weights are returned", "drop output_attentions, or pass need_weights=False")
 READ_ELSEWHERE = Refusal("the attention weights or scores are read elsewhere too")
 
@@ -40,12 +41,11 @@ READ_ELSEWHERE = Refusal("the attention weights or scores are read elsewhere too
 def fuse_builtin(edit: Edit, node: Node) -> None:
     """scaled_dot_product_attention(q, repeat(k), repeat(v), mask)  ->  _attention(q, k, v, band, plan(mask))"""
     named = arguments(node)
-    require(number(named["dropout_p"]) == 0, *DROPOUT)
     require(named["scale"] is None or number(named["scale"]) is not None, "its scale depends on the data")
     require(isinstance(named["is_causal"], bool), "whether it is causal depends on the inputs")
     _start(edit, node)
 
-    scores = Scores(edit, scale=number(named["scale"]), empty_row=0.0)
+    scores = Scores(edit, scale=number(named["scale"]), empty_row=0.0, dropout=dropout_rate(named["dropout_p"]))
     if named["is_causal"]:
         scores.visibility.limit(highest=0)
     mask = named["attn_mask"]
@@ -63,7 +63,8 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     weights, y = _weighted_sum(softmax)
     scoring, weighing = Product.of(path[0]), Product.of(y)
     require(is_last_axis(softmax.args[1], softmax), "its softmax is not over the keys")
-    require(not any(calls(node, aten.dropout) for node in weights), *DROPOUT)
+    dropouts = [arguments(node) for node in weights if has_dropout(node)]
+    require(len(dropouts) <= 1, "its weights pass through dropout twice")
 
     expect(len(scoring.letters) >= 2)
     *leading, query, key = list(scoring.letters)
@@ -82,6 +83,7 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     regrouped = _regrouper(edit, [*path, *weights])
     scores = read_steps(edit, path, regrouped)
     scores.scale = (scores.scale or 0.0) * q_factor * k_factor
+    scores.dropout = dropout_rate(dropouts[0]["p"]) if dropouts else 0.0
     dtype = value(y).dtype
     narrow = dtype == value(path[0]).dtype or dtype == value(q).dtype == value(k).dtype
     require(narrow, "its q and k have a wider type than its values")
@@ -187,8 +189,8 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
         empty_rows = edit.emit(aten.mean.dim, v, [2], True, dtype=torch.float32)
         if scores.empty_row != "mean":
             empty_rows = edit.emit(aten.full_like.default, empty_rows, math.nan)
-    band = seen.lowest, seen.highest
-    y = edit.emit(ops._attention.default, q, k, v, scores.scale, scores.softcap, *band, *plan, *biases, empty_rows)
+    options = scores.scale, scores.softcap, seen.lowest, seen.highest, *plan, *biases, empty_rows, scores.dropout
+    y = edit.emit(ops._attention.default, q, k, v, *options)
     for _ in range(4 - rank):
         y = edit.emit(aten.squeeze.dim, y, -3)
     return y

@@ -16,6 +16,7 @@ from fusedops.patterns.nodes import (
     arguments,
     aten,
     calls,
+    cuts_gradient,
     first,
     is_cast,
     is_tensor,
@@ -26,7 +27,7 @@ from fusedops.patterns.nodes import (
     value,
 )
 from fusedops.patterns.refusal import require
-from fusedops.patterns.writes import Writes, erase_unused, is_pure, possible_aliases, storages
+from fusedops.patterns.writes import Writes, erase_unused, has_dropout, is_pure, possible_aliases, storages
 
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
@@ -40,7 +41,7 @@ SHAPED_AS: dict[Any, Any] = {
 def canonicalise(graph: Graph) -> None:
     _reuse_sizes(graph)
     for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
-        if first(node).op != "placeholder":  # an input's caller would see the effect
+        if first(node).op != "placeholder" and not cuts_gradient(node):  # an input's caller would see the effect
             _bypass(node)
     for node in graph.nodes:
         reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
@@ -51,7 +52,7 @@ def canonicalise(graph: Graph) -> None:
     for node in list(graph.nodes):
         _name_the_type(node)
         _name_the_shape(node, holders)
-        if _changes_nothing(node):
+        if _changes_nothing(node) and not cuts_gradient(node):
             _bypass(node)
     _merge_repeats(graph)
     erase_unused(graph)
@@ -91,7 +92,13 @@ def _merge_repeats(graph: Graph) -> None:
     earlier: dict[Any, Node] = {}
     for node in list(graph.nodes):
         written = is_written(node, *node.all_input_nodes)
-        if is_tensor(node) and is_pure(node) and not written and not storages(node) & escaping:
+        if (
+            is_tensor(node)
+            and is_pure(node)
+            and not has_dropout(node)
+            and not written
+            and not storages(node) & escaping
+        ):
             key = node.target, repr((node.args, node.kwargs, node.meta["autocast"], node.meta["grad_enabled"]))
             if earlier.setdefault(key, node) is not node and not node.meta.get("unbacked_bindings"):
                 _bypass(node, earlier[key])
@@ -105,7 +112,7 @@ def _undo_private_writes(graph: Graph) -> None:
             sharing[storage].append(node)
 
     for node in graph.nodes:
-        if not calls(node, *OUT_OF_PLACE) or storages(node) & hidden:
+        if not calls(node, *OUT_OF_PLACE) or storages(node) & hidden or cuts_gradient(node):
             continue
         earlier = [alias for storage in storages(node) for alias in sharing[storage] if alias < node]
         if any(alias.op != "call_function" or any(user > node for user in alias.users) for alias in earlier):

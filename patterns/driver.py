@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch.fx import GraphModule, Node
 
 from fusedops.ops.registry import ops
 from fusedops.options import Options
-from fusedops.patterns import attention, cache, head_norm, linear, norm, plain_linear, rotary
+from fusedops.patterns import attention, cache, head_norm, linear, loss, norm, plain_linear, rotary, training
 from fusedops.patterns.canonical import canonicalise
 from fusedops.patterns.edit import Edit, Editor
 from fusedops.patterns.exported import Exported
@@ -38,7 +39,7 @@ PATTERNS: dict[str, Mapping[Any, Pattern]] = {
     "attention": attention.PATTERNS,
     "rotary": rotary.PATTERNS,
     "norm": norm.PATTERNS,
-    "linear": linear.PATTERNS,
+    "linear": {**linear.PATTERNS, **loss.PATTERNS},
 }
 
 
@@ -53,6 +54,7 @@ JOINS: list[tuple[str, tuple[Any, ...], Pattern]] = [
     ("linear", (ops._norm,), plain_linear.join_input_norm),
     ("rotary", (ops._rotary,), cache.join_cache_update),
 ]
+DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings)
 
 
 class RewriteFailed(UserWarning):
@@ -67,11 +69,11 @@ def rewrite(module: GraphModule, options: Options, keep: bool = True) -> Report:
 def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Options, keep: bool = True) -> Report:
     """The work is done on a copy in ATen, so that a failure leaves the original whole."""
     try:
-        copy, report = make_copy(), Report()
-        for module in copy.modules:
-            report.add(_fuse(module, options))
-        if options.skip_padding and any(report.fused.values()):
-            _skip_padding(copy, report)
+        copy, report = _rewritten(make_copy(), options)
+        if options.skip_padding and not report.packed and copy.trains:  # the masks were read as if it would be packed
+            reasons = [miss for miss in report.skipped if miss.family == PADDING]
+            copy, report = _rewritten(make_copy(), replace(options, skip_padding=False))
+            report.skipped += reasons
     except Refusal as refusal:
         return Report(skipped=[NearMiss("graph", refusal.reason, refusal.advice)])
     except Exception as error:
@@ -90,9 +92,20 @@ def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Optio
     return report
 
 
+def _rewritten(copy: Retraced | Exported, options: Options) -> tuple[Retraced | Exported, Report]:
+    report = Report()
+    for module in copy.modules:
+        report.add(_fuse(module, options))
+    if options.skip_padding and any(report.fused.values()):
+        _skip_padding(copy, report)
+    for module in copy.modules:
+        training.finish(module.graph)
+    return copy, report
+
+
 def _fuse(module: GraphModule, options: Options) -> Report:
     canonicalise(module.graph)
-    editor, report = Editor(module.graph), Report()
+    editor, report = Editor(module.graph, options.skip_padding), Report()
 
     def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
         anchor = match.output_node()
@@ -113,7 +126,8 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 register(partial(attempt, family, pattern))
             matcher.apply(module)
     for family, anchors, join in JOINS:
-        for node in list(module.graph.nodes) if family in options.families else ():
+        allowed = family in options.families and (join in DIFFERENTIABLE_JOINS or not editor.trains)
+        for node in list(module.graph.nodes) if allowed else ():
             if calls(node, *anchors) and not node._erased:
                 with suppress(NoMatch, Refusal), Edit(editor) as edit:
                     join(edit, node)
@@ -126,8 +140,9 @@ def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
         require(
             not copy.is_broken_off,
             "it ends at a graph break, and what follows may read padded rows",
-            "fullgraph=True shows where",
+            "fullgraph=True shows where; under DDP, set torch._dynamo.config.optimize_ddp = False",
         )
+        require(not copy.checkpoints, "its layers are checkpointed", "turn gradient checkpointing off")
         with Edit(Editor(graph)) as edit:
             report.packed = skip_padding(edit, graph)
     except Refusal as refusal:

@@ -1,31 +1,46 @@
 """Replacing part of a graph, with the checks that every pattern needs."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from fusedops import _native
 from fusedops.patterns.layout import axis_order, evaluate, follow_layout
-from fusedops.patterns.nodes import FLOATS, aten, calls, is_tensor, is_written, same_shape, size_nodes, value
+from fusedops.patterns.nodes import (
+    FLOATS,
+    aten,
+    calls,
+    cuts_gradient,
+    is_tensor,
+    is_written,
+    same_shape,
+    size_nodes,
+    value,
+)
+from fusedops.patterns.recorder import KEPT_META, MODES
 from fusedops.patterns.refusal import Refusal, require
-from fusedops.patterns.retrace import KEPT_META, MODES
 from fusedops.patterns.writes import Writes, erase_unused, is_pure
 
 
 class Editor:
     """What the edits of one graph share."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, packs: bool = False) -> None:
         self.graph = graph
+        self.packs = packs  # whether the padding will be skipped
         self.writes = Writes(graph)
         self.writes.mark(graph)
         self.shared: dict[Any, Node] = {}
         self.sizes = size_nodes(graph)
-        self.fake_mode = next((value(node).fake_mode for node in graph.nodes if is_tensor(node)), None)  # type: ignore[attr-defined]
+        values = (node.meta.get("val") for node in graph.nodes)
+        self.fake_mode = next((tensor.fake_mode for tensor in values if isinstance(tensor, FakeTensor)), None)
+        self.trains = any("tracked" in node.meta and node.meta["grad_enabled"] for node in graph.nodes)
+        self.cuts_gradients = self.trains and any(map(cuts_gradient, graph.nodes))
 
 
 def card_of(node: Node) -> _native.Card | None:
@@ -58,6 +73,7 @@ class Edit:
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        self.trains, self.packs = editor.trains, editor.packs
         self._emitted: list[Node] = []
         self._reads: set[Node] = set()
 
@@ -94,7 +110,7 @@ class Edit:
             node = self._editor.graph.call_function(target, args, kwargs)
         self._emitted.append(node)
         self._reads.update(node.all_input_nodes)
-        node.meta = {key: self._last.meta[key] for key in (*KEPT_META, *MODES) if key in self._last.meta}
+        node.meta = {key: self._last.meta[key] for key in (*KEPT_META, *MODES, "tracked") if key in self._last.meta}
         if getattr(target, "namespace", "") == "fusedops":
             devices = {value(x).device for x in node.all_input_nodes if is_tensor(x)}
             require(len(devices) == 1, "its operands are on two devices")
@@ -108,6 +124,8 @@ class Edit:
             node = self.emit(target, *args)
             node.meta["written"] = True  # it may be a view of them
             return node
+        if self.trains and not max(inputs).meta.get("grad_enabled", True):
+            return self.emit(target, *args)
         self._reads.update(inputs)
         key = (target, repr(args))
         if key not in self._editor.shared or self._editor.shared[key]._erased:
@@ -153,8 +171,7 @@ class Edit:
         dying = dying_with(results)
         if shared and not dying.issuperset(private):
             raise Refusal(shared.reason, shared.advice)
-        if self._last.meta.get("grad_enabled"):
-            require(all(node.meta.get("grad_enabled", True) for node in dying), "it crosses the end of a no_grad block")
+        require(not self._crosses_no_grad(results), "it crosses the edge of a no_grad block")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
 
         fitted = {old: self._fit(old, new) for old, new in results.items()}
@@ -171,18 +188,28 @@ class Edit:
         for node in sorted(dying_with(nodes), reverse=True):
             node.graph.erase_node(node)
 
-    def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
-        """The new nodes read everything at the end of the match, where the old ones read it along the way."""
-        writes = self._editor.writes
-        pending, seen = list(results) if writes else [], set(self._reads)
+    def _replaced(self, results: Iterable[Node]) -> Iterator[Node]:
+        """The nodes between the old results and what the new ones read."""
+        pending, seen = list(results), set(self._reads)
         while pending:
-            node = pending.pop()
-            if any(writes.between(tensor, node, self._last) for tensor in (node, *node.all_input_nodes)):
-                return True
+            yield (node := pending.pop())
             unseen = set(node.all_input_nodes) - seen
             seen |= unseen
             pending += unseen
-        return False
+
+    def _crosses_no_grad(self, results: Iterable[Node]) -> bool:
+        tracked = (node for node in self._replaced(results) if "tracked" in node.meta)
+        mode = self._last.meta.get("grad_enabled")
+        return self._editor.cuts_gradients and any(node.meta["grad_enabled"] != mode for node in tracked)
+
+    def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
+        """The new nodes read everything at the end of the match, where the old ones read it along the way."""
+        writes = self._editor.writes
+        return bool(writes) and any(
+            writes.between(tensor, node, self._last)
+            for node in self._replaced(results)
+            for tensor in (node, *node.all_input_nodes)
+        )
 
     def _fit(self, old: Node, new: Node) -> Node:
         """Gives the new result the old one's type, and its strides too if the graph could tell the difference."""

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from fusedops.patterns.layout import evaluate
 from fusedops.patterns.nodes import aten, calls, first
+from fusedops.patterns.recorder import MODES
 from fusedops.patterns.refusal import require
-from fusedops.patterns.retrace import MODES, require_plain_tensor
+from fusedops.patterns.retrace import require_plain_tensor
 
 higher_order = torch.ops.higher_order
 
@@ -32,7 +33,8 @@ def _restore_aliasing(node: Node) -> None:
 
 
 class Exported:
-    is_broken_off = False
+    is_broken_off = trains = False
+    checkpoints = ()
 
     def __init__(self, program: ExportedProgram) -> None:
         require(program.graph_signature.backward_signature is None, "it holds a backward pass")

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_float, statically_known_true
 
@@ -71,6 +72,16 @@ def is_written(*nodes: Node) -> bool:
     return any("written" in node.meta for node in nodes)
 
 
+def is_opaque(node: Node) -> bool:
+    """A call that the retrace carried over as it was."""
+    return isinstance(node.target, HigherOrderOperator) or "opaque" in node.meta
+
+
+def cuts_gradient(node: Node) -> bool:
+    """Whether the node reads a tensor that has a gradient, and passes none back to it."""
+    return "tracked" in node.meta and (not node.meta["grad_enabled"] or calls(node, aten.detach_))
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -90,6 +101,12 @@ def number(argument: object) -> float | None:
     if isinstance(argument, torch.SymFloat | torch.SymInt):
         return guard_float(torch.sym_float(argument)) if argument.node.has_hint() and may_guard.get() else None
     return float(argument) if isinstance(argument, int | float) else None
+
+
+def dropout_rate(argument: object) -> float:
+    rate = number(argument)
+    require(rate is not None and 0 <= rate <= 1, "its dropout rate is not a constant from 0 to 1")
+    return rate or 0.0
 
 
 def rounded(exact: float, dtype: torch.dtype) -> float:

@@ -18,6 +18,7 @@ from fusedops.patterns.nodes import (
     before_casts,
     before_widening,
     calls,
+    dropout_rate,
     first,
     is_cast,
     is_channel_vector,
@@ -33,6 +34,7 @@ from fusedops.patterns.nodes import (
     value,
 )
 from fusedops.patterns.refusal import NoMatch, expect, require
+from fusedops.patterns.writes import has_dropout
 
 
 @dataclass
@@ -120,7 +122,7 @@ def _applied_vector(y: Node, op: Any) -> tuple[Node, Node] | None:
 
 
 def _fuse(edit: Edit, norm: Norm) -> None:
-    """y = norm(total := x + residual) * weight + bias  ->  y, total = _add_norm(x, residual, weight, bias)"""
+    """y = norm(total := dropout(x) + residual) * weight + bias  ->  y, total = _add_norm(x, residual, weight, bias)"""
     require(norm.eps is not None and 0 <= norm.eps < math.inf, "its epsilon is not a constant from 0 up")
     x, y, weight, bias = before_widening(norm.x), after_casts(norm.y), norm.weight, norm.bias
     card_of(x)
@@ -137,17 +139,27 @@ def _fuse(edit: Edit, norm: Norm) -> None:
     readers = x.users.keys() - dying_with([y], spared=x)
     if not _is_residual_add(x) or any(reader < y for reader in readers):
         edit.replace({y: edit.emit(ops._norm.default, x, None, *rest)})
-    elif not readers:
-        edit.replace({y: edit.emit(ops._norm.default, *x.args, *rest)})
+        return
+    *terms, rate = _terms(x)
+    if not readers:
+        edit.replace({y: edit.emit(ops._norm.default, *terms, *rest, rate)})
     else:
-        both = edit.emit(ops._add_norm.default, *x.args, *rest)
+        both = edit.emit(ops._add_norm.default, *terms, *rest, rate)
         edit.replace({y: edit.item(both, 0), x: edit.item(both, 1)})
+
+
+def _terms(total: Node) -> tuple[Any, Any, float]:
+    """x, the residual, and the rate of a dropout on x that nothing else reads."""
+    for x, residual in operands(total, aten.add):
+        if calls(x, aten.dropout) and has_dropout(x) and sole_user(x) is total and x is not residual:
+            return first(x), residual, dropout_rate(arguments(x)["p"])
+    return total.args[0], total.args[1], 0.0
 
 
 def is_plain_rms(fused: Node) -> bool:
     """Whether a fused norm is of the kind that the rotary and linear kernels can take in."""
     named = arguments(fused)
-    return named["weight"] is not None and named["bias"] is None and not named["centered"]
+    return named["weight"] is not None and named["bias"] is None and not named["centered"] and not named["dropout_p"]
 
 
 def narrow_result(_edit: Edit, fused: Node) -> None:

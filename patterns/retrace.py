@@ -1,98 +1,35 @@
 """From Dynamo's graph of Python calls to pre-dispatch ATen, where each operation has one spelling, and back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, track_tensor_tree
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from fusedops.patterns.fast_paths import SPELLED_OUT
+from fusedops.patterns.recorder import TRACED, Recorder, source, tensors_of
 from fusedops.patterns.refusal import require
 
-TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
-KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
-MODES = ("autocast", "grad_enabled")
-
-
-def _source(name: str) -> None:
-    """Stands in the ATen graph for the node of this name in Dynamo's."""
-
-
-def _types(result: Any) -> list[torch.dtype]:
-    return [leaf.dtype for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-
-
-class _Recorder(Interpreter):
-    """Runs Dynamo's graph under `make_fx`, and copies over as they are the calls that tracing would lose."""
-
-    def __init__(self, module: GraphModule, inputs: dict[Node, Any]) -> None:
-        super().__init__(module, garbage_collect_values=False)
-        self.extra_traceback = False
-        self.inputs = inputs
-        self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-        self.copies: dict[Node, Node] = {}
-
-    def run_node(self, n: Node) -> Any:
-        if n in self.inputs:
-            return self.inputs[n]
-        if n.op in ("placeholder", "get_attr"):
-            self.copies[n] = self.tracer.graph.call_function(_source, (n.name,))
-            return n.meta.get("example_value")
-
-        last = self.tracer.graph._root.prev
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-        modes = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
-        if isinstance(n.target, HigherOrderOperator):
-            result = n.meta.get("example_value")
-            track_tensor_tree(result, self.tracer.proxy(self._copy(n)), constant=None, tracer=self.tracer)
-        else:
-            # Tracing would record an autocast region without entering it, and every type inside would be wrong.
-            with torch._C.DisableTorchFunction() if n.target in AUTOCAST_CALLS else nullcontext():
-                result = super().run_node(n)
-            require(_types(result) == _types(n.meta.get("example_value", result)), "tracing it again gave other types")
-            # A call that left no trace, and gave no tensor or size, was made for its effect: inference_mode, for one.
-            gave_data = any(isinstance(leaf, (*TRACED, int, float)) for leaf in tree_leaves(result))
-            if self.tracer.graph._root.prev is last and n.op != "output" and not (gave_data and n.all_input_nodes):
-                self.copies[n] = self._copy(n)
-
-        while last.next is not self.tracer.graph._root:
-            last = last.next
-            last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
-        return result
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return SPELLED_OUT.get(target, target)(*args, **kwargs)
-
-    def _copy(self, node: Node) -> Node:
-        def traced(argument: Node) -> Any:
-            if argument in self.copies:
-                return self.copies[argument]
-            unwrapped = torch.fx.node.map_aggregate(self.env[argument], self.tracer.unwrap_proxy)
-            return self.tracer.create_arg(unwrapped)
-
-        copy = self.tracer.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), traced))
-        copy.meta = dict(node.meta)
-        return copy
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+# These act on a tensor's place in autograd's graph, which the rewrite does not keep.
+AUTOGRAD_CALLS = ("register_hook", "retain_grad", "requires_grad_", "backward", torch.autograd.grad)
 
 
 class Retraced:
     def __init__(self, module: GraphModule) -> None:
         self.module = module
-        _require_plain_inference(module.graph)
+        _require_plain(module.graph)
         sources = [node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
         self.inputs = [node for node in sources if isinstance(node.meta.get("example_value"), TRACED)]
         values = [node.meta["example_value"] for node in self.inputs]
 
         def run(*traced: Any) -> Any:
-            return _Recorder(module, dict(zip(self.inputs, traced, strict=True))).run()
+            return Recorder(module, dict(zip(self.inputs, traced, strict=True))).run()
 
         # The graph may switch gradients or autocast, and leave them so.
         keep_gradients, keep_autocast = (
@@ -101,16 +38,36 @@ class Retraced:
         )
         with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
+        for node in self.aten.graph.find_nodes(op="placeholder"):
+            node.meta["grad_enabled"] = torch.is_grad_enabled()
         self._spell_out_constants()
-        self.modules = [self.aten]
-        self.is_broken_off: bool = module.compile_subgraph_reason.graph_break  # type: ignore[union-attr, assignment]
+        self.checkpoints = list(self._checkpoints())
+        self.modules: list[GraphModule] = [self.aten, *(each for body in self.checkpoints for each in body.modules)]
+        self.trains = any(tensor.grad_fn for node, tensor in _example_tensors(module.graph) if node.op != "placeholder")
+        self.is_broken_off = is_broken_off(module)
+
+    def _checkpoints(self) -> Iterator["Retraced"]:
+        """Each checkpointed block is rewritten by itself, so that nothing more is saved across its edge."""
+        calls = self.aten.graph.find_nodes(op="call_function", target=CHECKPOINT)
+        names = {node.name: node.target for node in self.module.graph.find_nodes(op="get_attr")}
+        for name, call in {names[call.args[0].args[0]]: call for call in calls}.items():
+            with ExitStack() as modes:
+                modes.enter_context(torch.set_grad_enabled(call.meta["grad_enabled"]))
+                for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
+                    dtype = call.meta["autocast"].get(device)
+                    modes.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+                body = Retraced(getattr(self.module, name))
+            yield body
 
     def put_back(self) -> None:
         """Dynamo's own placeholders stay, since they carry which inputs are static for CUDA graphs."""
+        for body in self.checkpoints:
+            body.put_back()
+            body.module.recompile()
         graph, aten = self.module.graph, self.aten.graph
         by_name = {node.name: node for node in graph.nodes}
         mapping = dict(zip(aten.find_nodes(op="placeholder"), self.inputs, strict=True))
-        mapping |= {node: by_name[node.args[0]] for node in aten.find_nodes(op="call_function", target=_source)}
+        mapping |= {node: by_name[node.args[0]] for node in aten.find_nodes(op="call_function", target=source)}
 
         output = graph.output_node()
         with graph.inserting_before(output):
@@ -141,18 +98,25 @@ class Retraced:
             graph.erase_node(attribute)
 
 
+def is_broken_off(module: GraphModule) -> bool:
+    """Whether more of the model follows. DDP cuts a graph into pieces, which carry no reason for their end."""
+    ending: Any = getattr(module, "compile_subgraph_reason", None)
+    return ending is None or ending.graph_break
+
+
 def _example_tensors(graph: Graph) -> list[tuple[Node, Tensor]]:
-    leaves = ((node, leaf) for node in graph.nodes for leaf in tree_leaves(node.meta.get("example_value")))
-    return [(node, leaf) for node, leaf in leaves if isinstance(leaf, Tensor)]
+    return [(node, tensor) for node in graph.nodes for tensor in tensors_of(node.meta.get("example_value"))]
 
 
-def _require_plain_inference(graph: Graph) -> None:
-    for node, tensor in _example_tensors(graph):
+def _require_plain(graph: Graph) -> None:
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", node.target)
         require(
-            tensor.grad_fn is None or node.op == "placeholder",
-            "it needs a gradient, and our ops have no backward yet",
-            "for inference, call the model under torch.no_grad() or torch.inference_mode()",
+            node.op == "placeholder" or node.target not in AUTOGRAD_CALLS,
+            f"it calls {name}",
+            "move that out of the compiled code",
         )
+    for _, tensor in _example_tensors(graph):
         require_plain_tensor(tensor)
 
 

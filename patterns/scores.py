@@ -62,6 +62,7 @@ class Scores:
     steps: list[Node | Hiding] = field(default_factory=list)  # a node is a bias
     empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
     visibility: Visibility = field(default_factory=Visibility)
+    dropout: float = 0.0
 
     def add(self, addend: Any, in_half: bool = False, rounded_to: torch.dtype | None = None) -> None:
         """An additive mask that only hides is read as the boolean mask that it was made from."""
@@ -104,6 +105,9 @@ class Scores:
         for index, step in enumerate(self.steps):
             if not isinstance(step, Hiding):
                 biases.append(step)
+            elif alone and step.addend and self._gradient_passes_the_fill(step):
+                biases.append(step.addend)
+                self._skip_tiles(step)
             elif alone or (step.fill == -math.inf and not any(map(_refills, self.steps[index:]))):
                 self.visibility.restrict(step.mask, step.truth)
                 self.empty_row = self.empty_row if step.fill == -math.inf else "mean"
@@ -112,6 +116,21 @@ class Scores:
                 biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
         require(len(biases) <= 2, "it adds more than two tensors to the scores")
         return biases
+
+    def _gradient_passes_the_fill(self, hiding: Hiding) -> bool:
+        """A row with no key has uniform weights, yet autograd sends q and k a gradient through an added fill."""
+        seen = Visibility()
+        seen.restrict(hiding.mask, hiding.truth)
+        has_every_row = not seen.terms and seen.lowest is None and (seen.highest or 0) >= 0
+        return self.edit.trains and not self.edit.packs and hiding.fill != -math.inf and not has_every_row
+
+    def _skip_tiles(self, hiding: Hiding) -> None:
+        """Beside the fill as a bias: the rows that have a key need only those."""
+        once = self.edit.emit_once
+        shown = hiding.mask if hiding.truth else once(aten.logical_not.default, hiding.mask)
+        empty = once(aten.logical_not.default, once(aten.any.dim, shown, -1, True))
+        self.visibility.terms.append((once(aten.logical_or.default, shown, empty), True))
+        self.empty_row = 0.0  # none is left
 
     def _wide(self, node: Node) -> Node:
         return node if value(node).dtype == torch.float32 else self.edit.emit_once(aten.to.dtype, node, torch.float32)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from fusedops.patterns.nodes import arguments
+from fusedops.patterns.nodes import arguments, aten, calls, is_opaque
 
 
 def storages(node: Node) -> set[StorageWeakRef]:
@@ -21,7 +21,7 @@ def storages(node: Node) -> set[StorageWeakRef]:
 
 def written_inputs(node: Node) -> list[Node]:
     """What the node may write. A higher-order op, such as a Triton kernel, may write anything that it is given."""
-    if isinstance(node.target, HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator) or node.meta.get("opaque") == "writes":
         return node.all_input_nodes
     if not isinstance(node.target, OpOverload):
         return []
@@ -32,10 +32,15 @@ def written_inputs(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(mutable) if isinstance(leaf, Node)]
 
 
+def has_dropout(node: Node) -> bool:
+    named = arguments(node) if isinstance(node.target, OpOverload) else {}
+    return bool(named.get("dropout_p") or (calls(node, aten.dropout) and named["train"]))
+
+
 def is_pure(node: Node) -> bool:
-    """Whether the node does nothing but compute its result."""
+    """Whether the node does nothing but compute its result. Dropout counts, though no two calls give the same one."""
     if isinstance(node.target, OpOverload):
-        random = torch.Tag.nondeterministic_seeded in node.target.tags
+        random = torch.Tag.nondeterministic_seeded in node.target.tags and not has_dropout(node)
         drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False
         effects = drawn or node.is_impure(impure_random=False) or bool(written_inputs(node))
         return node.target.namespace in ("aten", "fusedops") and not effects
@@ -50,8 +55,8 @@ def erase_unused(graph: Graph) -> None:
 
 
 def possible_aliases(graph: Graph) -> list[set[StorageWeakRef]]:
-    """A higher-order op may return views of its inputs, and its fake results would not show it."""
-    opaque = (node for node in graph.nodes if isinstance(node.target, HigherOrderOperator))
+    """A call that was not traced may return views of its inputs, and its fake results would not show it."""
+    opaque = filter(is_opaque, graph.nodes)
     return [storages(node).union(*map(storages, node.all_input_nodes)) for node in opaque]
 
 

@@ -101,8 +101,10 @@ class ScorePanel {
 
   // products[key] = factor * rows[key] . panel
   void multiply_over_channels(PanelRow* products, Matrix rows, int keys, const PanelRow* panel, float factor) const {
-    for (int dim = 0; dim < problem_->head_dim; dim += kLongestSum) {
-      multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(kLongestSum, problem_->head_dim - dim),
+    // For a few queries PyTorch sums along the lanes, which rounds less, and so do the shorter sums.
+    const int longest = count_ <= kMaxDecodeQueries ? kLongestSum / 4 : kLongestSum;
+    for (int dim = 0; dim < problem_->head_dim; dim += longest) {
+      multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(longest, problem_->head_dim - dim),
                [&](int key, int at, Floats sum) {
                  products[key][at] = dim == 0 ? sum * factor : sum * factor + products[key][at];
                });

@@ -14,6 +14,7 @@ from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, plan
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
 from fusedops.patterns.refusal import Refusal
+from fusedops.patterns.writes import has_dropout
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:
@@ -109,6 +110,7 @@ class Packer:
         batch = self.reach.batch
         if node not in self.reach.packed:
             movable = node.op == "call_function" and not is_written(*node.all_input_nodes) and has_tensors(node)
+            movable = movable and not has_dropout(node)  # the padded one may stay, and the two masks would differ
             if not movable or not batch.spans(node, axes) or not self.edit.has_modes_of(node):
                 return None
             if calls(node, operator.getitem) and not self._per_token_operands(first(node), axes):
@@ -141,7 +143,8 @@ class Packer:
         )
         options: list[Any] = [named["scale"], named["softcap"], *band, self.edit.item(plan, 0), self.edit.item(plan, 1)]
         packing = rows.offsets, rows.positions, rows.length
-        y = emit(ops._packed_attention.default, q, k, v, *packing, *options, named["bias"], named["second_bias"])
+        options += [named["bias"], named["second_bias"], named["dropout_p"]]
+        y = emit(ops._packed_attention.default, q, k, v, *packing, *options)
         return emit(aten.unsqueeze.default, emit(aten.transpose.int, y, 0, 1), 0)
 
     def _mask(self, attention: Node) -> Node:

@@ -89,7 +89,9 @@ class Reach:
             return False
         if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node) or self._returns_with_the_mask_added(node):
             return True
-        if calls(node, aten.cross_entropy_loss):  # by convention, the labels of padded rows are ignored
+        if calls(
+            node, aten.cross_entropy_loss, ops.linear_cross_entropy
+        ):  # by convention, the labels of padded rows are ignored
             self._require_no_averaged_rows(node)
             return reached == [first(node)] and len(shape_of(first(node))) == 2 and self._has_rows(first(node))
         if any(x in self._loose for x in reached):
@@ -189,7 +191,8 @@ def _is_for_empty_rows(node: Node) -> bool:
     """The mean of V that an attention gives a query with no key."""
     readers = [reader for user in node.users for reader in (user.users if calls(user, aten.full_like) else [user])]
     only_that = (
-        calls(x, ops._attention) and x.args[-1] in (node, *node.users) and node not in x.args[:-1] for x in readers
+        calls(x, ops._attention) and arguments(x)["empty_rows"] in (node, *node.users) and node not in x.args[:11]
+        for x in readers
     )
     return calls(node, aten.mean) and all(only_that)
 

@@ -97,7 +97,14 @@ class KeptRows:
         emit = self.edit.emit
         rows = emit(aten.movedim.intlist, twin, list(axes[::-1]), list(range(len(axes))))
         rows = emit(aten.squeeze.dim, rows, 1) if len(axes) == 2 else rows
-        skipped = emit(aten.reshape.default, self.skipped, [self.samples, self.length, *[1] * (value(rows).dim() - 1)])
-        padded = emit(aten.masked_fill.Scalar, emit(aten.index.Tensor, rows, [self.slots]), skipped, fill)
+        if self.edit.trains:  # the backward of a scatter is a gather, where that of a gather would add atomically
+            sizes = [self.samples, self.length, *self.edit.shape(value(rows).shape[1:])]
+            padded = emit(aten.new_full.default, rows, sizes, fill)
+            padded = emit(aten.index_put.default, padded, [self.sample_of, self.positions], rows)
+        else:
+            skipped = emit(
+                aten.reshape.default, self.skipped, [self.samples, self.length, *[1] * (value(rows).dim() - 1)]
+            )
+            padded = emit(aten.masked_fill.Scalar, emit(aten.index.Tensor, rows, [self.slots]), skipped, fill)
         padded = padded if len(axes) == 2 else emit(aten.flatten.using_ints, padded, 0, 1)
         return emit(aten.movedim.intlist, padded, list(range(len(axes))), list(axes))

@@ -1,0 +1,73 @@
+"""A linear layer whose logits only a cross entropy reads."""
+
+import torch
+from torch.fx import Node
+
+from fusedops.ops.registry import ops
+from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_channel_vector,
+    is_last_axis,
+    number,
+    number_of,
+    same,
+    sole_user,
+    value,
+)
+from fusedops.patterns.refusal import expect, require
+
+REDUCTIONS = ("none", "mean", "sum")
+
+
+def fuse_loss(edit: Edit, loss: Node) -> None:
+    """cross_entropy(rows(linear(x, weight, bias)), target)  ->  linear_cross_entropy(rows(x), weight, target, bias)
+
+    Logits that something else reads, or that are no wider than x, are no near miss: there is no memory to save.
+    """
+    named = arguments(loss)
+    logits = named["self"]
+    expect(value(logits).dim() == 2 and not value(named["target"]).is_floating_point())
+    if not calls(loss, aten.cross_entropy_loss):
+        expect(calls(logits, aten.log_softmax) and sole_user(logits) and is_last_axis(logits.args[1], logits))
+        logits = first(logits)
+    steps = []
+    while sole_user(logits) and (is_cast(logits) or _moves_rows(logits)):
+        steps.insert(0, logits)
+        logits = first(logits)
+    expect(calls(logits, aten.linear) and sole_user(logits))
+    x, weight, bias = arguments(logits).values()
+    expect(value(weight).dim() == 2 and (bias is None or is_channel_vector(bias, logits)))
+    classes, width = map(number_of, value(weight).shape)
+    expect(classes > width)
+    plain = named["weight"] is None and number(named.get("label_smoothing", 0)) == 0
+    require(plain, "its cross entropy has class weights or label smoothing")
+
+    edit.start(loss)
+    card_of(logits)
+    require(edit.has_modes_of(logits), "its logits and its loss are under different autocast or gradient modes")
+    for step in filter(_moves_rows, steps):
+        if calls(step, aten.slice):
+            x = edit.emit(step.target, x, *step.args[1:], **step.kwargs)
+        else:
+            x = edit.emit(aten.reshape.default, x, edit.shape([*value(step).shape[:-1], width]))
+    x, weight, bias = (edit.cast(node, value(logits).dtype) for node in (x, weight, edit.vector(bias)))
+    options = number_of(named["ignore_index"]), REDUCTIONS[named["reduction"]]
+    target = edit.cast(named["target"], torch.int64)
+    edit.replace({loss: edit.emit(ops.linear_cross_entropy.default, x, weight, target, bias, *options)})
+
+
+def _moves_rows(node: Node) -> bool:
+    if calls(node, aten.slice):
+        return not is_last_axis(arguments(node)["dim"], node)
+    return (
+        calls(node, *RESHAPES) and value(node).dim() > 0 and same(value(node).shape[-1], value(first(node)).shape[-1])
+    )
+
+
+PATTERNS = dict.fromkeys((aten.cross_entropy_loss.default, aten.nll_loss_nd.default), fuse_loss)

@@ -1,0 +1,102 @@
+"""Runs Dynamo's graph under `make_fx`, and copies over as they are the calls that tracing would lose."""
+
+from contextlib import nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch.autograd.function import BackwardCFunction
+from torch.fx import GraphModule, Interpreter, Node, map_arg
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
+from torch.utils._pytree import tree_leaves
+
+from fusedops.patterns.fast_paths import SPELLED_OUT
+from fusedops.patterns.refusal import require
+
+TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
+KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+MODES = ("autocast", "grad_enabled")
+
+
+def source(name: str) -> None:
+    """Stands in the ATen graph for the node of this name in Dynamo's."""
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _types(result: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in tensors_of(result)]
+
+
+def _has_own_backward(node: Node) -> bool:
+    """A Python function that Dynamo did not look into may hold an autograd.Function, which tracing would unwrap."""
+    if not isinstance(node.target, FunctionType) or node.target.__module__ == "torch.nn.functional":
+        return False
+    seen = {x.grad_fn for each in node.all_input_nodes for x in tensors_of(each.meta.get("example_value"))}
+    pending = [x.grad_fn for x in tensors_of(node.meta.get("example_value"))]
+    while pending:
+        step = pending.pop()
+        if step is not None and step not in seen:
+            if isinstance(step, BackwardCFunction):
+                return True
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return False
+
+
+class Recorder(Interpreter):
+    def __init__(self, module: GraphModule, inputs: dict[Node, Any]) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self.inputs = inputs
+        self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self.copies: dict[Node, Node] = {}
+
+    def run_node(self, n: Node) -> Any:
+        if n in self.inputs:
+            return self.inputs[n]
+        if n.op in ("placeholder", "get_attr"):
+            self.copies[n] = self.tracer.graph.call_function(source, (n.name,))
+            return n.meta.get("example_value")
+
+        last = self.tracer.graph._root.prev
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        modes: dict[str, Any] = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
+        if any(x.requires_grad for x in tensors_of([self.env[each] for each in n.all_input_nodes])):
+            modes["tracked"] = True
+        if isinstance(n.target, HigherOrderOperator) or _has_own_backward(n):
+            result, modes["opaque"] = n.meta.get("example_value"), "writes"
+            track_tensor_tree(result, self.tracer.proxy(self._copy(n)), constant=None, tracer=self.tracer)
+        else:
+            # Tracing would record an autocast region without entering it, and every type inside would be wrong.
+            with torch._C.DisableTorchFunction() if n.target in AUTOCAST_CALLS else nullcontext():
+                result = super().run_node(n)
+            require(_types(result) == _types(n.meta.get("example_value", result)), "tracing it again gave other types")
+            # A call that left no trace, and gave no tensor or size, was made for its effect: inference_mode, for one.
+            gave_data = any(isinstance(leaf, (*TRACED, int, float)) for leaf in tree_leaves(result))
+            if self.tracer.graph._root.prev is last and n.op != "output" and not (gave_data and n.all_input_nodes):
+                self.copies[n] = self._copy(n)
+
+        while last.next is not self.tracer.graph._root:
+            last = last.next
+            last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return SPELLED_OUT.get(target, target)(*args, **kwargs)
+
+    def _copy(self, node: Node) -> Node:
+        def traced(argument: Node) -> Any:
+            if argument in self.copies:
+                return self.copies[argument]
+            unwrapped = torch.fx.node.map_aggregate(self.env[argument], self.tracer.unwrap_proxy)
+            return self.tracer.create_arg(unwrapped)
+
+        copy = self.tracer.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), traced))
+        copy.meta = dict(node.meta)
+        return copy

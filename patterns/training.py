@@ -1,0 +1,53 @@
+"""The last steps of the rewrite: dropout gets its seeds, and the ops of a training graph their gradients."""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import Graph, Node
+
+from fusedops.ops.backward import TWINS
+from fusedops.ops.backward.autograd import SEEDS
+from fusedops.patterns.edit import Edit, Editor
+from fusedops.patterns.nodes import arguments, aten, first, is_tensor, is_written, value
+from fusedops.patterns.writes import has_dropout
+
+
+def finish(graph: Graph) -> None:
+    fused = [node for node in graph.nodes if node.op == "call_function" and node.target in TWINS]
+    editor = Editor(graph)
+    with Edit(editor) as edit:
+        _draw_seeds(edit, list(filter(has_dropout, fused)))
+        for node in fused if editor.trains else ():
+            _protect_saved_tensors(edit, node)
+            node.target = TWINS[node.target]
+
+
+def _draw_seeds(edit: Edit, dropping: list[Node]) -> None:
+    """One draw a device serves them all, which saves a launch for each."""
+    by_device: dict[torch.device, list[Node]] = defaultdict(list)
+    for node in dropping:
+        by_device[value(first(node)).device].append(node)
+    for device, nodes in by_device.items():
+        edit.move_to(nodes[0])
+        seeds = edit.emit(aten.randint.default, SEEDS, [len(nodes)], device=device)
+        for index, node in enumerate(nodes):
+            edit.move_to(node)
+            node.args = tuple((arguments(node) | {"seed": edit.emit(aten.select.int, seeds, 0, index)}).values())
+
+
+def _protect_saved_tensors(edit: Edit, node: Node) -> None:
+    """Our backward saves other tensors than PyTorch's, so the graph may be free to write them later.
+
+    Inductor removes these copies again, once it has made the graph functional.
+    """
+    edit.move_to(node)
+    for operand in node.all_input_nodes:
+        if is_tensor(operand) and is_written(operand):
+            node.replace_input_with(operand, edit.emit(aten.clone.default, operand))
+    for result in filter(is_written, [node] if is_tensor(node) else list(node.users)):
+        readers = list(result.users)
+        edit.move_to(result.next)
+        copy = edit.emit(aten.clone.default, result)
+        result.append(copy)
+        for reader in readers:
+            reader.replace_input_with(result, copy)

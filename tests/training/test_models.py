@@ -1,0 +1,124 @@
+"""Every listed family trains fused, with eager's gradients."""
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+from tests.rewrite.harness import Rewritten
+from tests.rewrite.models import EAGER_ONLY, FAMILIES, LAYERS, counts
+from tests.tensors import need_attention
+from tests.training.harness import HEADS, assert_trains_like_eager, labelled, step
+
+PRECISIONS = {
+    "fp32": (torch.float32, None),
+    "bf16": (torch.bfloat16, None),
+    "autocast": (torch.float32, torch.bfloat16),
+}
+CASES = [(name, "eager" if name in EAGER_ONLY else "sdpa", "fp32") for name in FAMILIES]
+CASES += [(name, "eager", "fp32") for name in ("bert", "llama", "gemma2", "t5")]
+CASES += [(name, "sdpa", each) for name in ("bert", "gpt2", "llama", "qwen3") for each in ("bf16", "autocast")]
+
+
+@pytest.fixture(autouse=True)
+def runs_every_type(device):
+    need_attention(device, torch.bfloat16)
+
+
+def with_head(name):
+    """A masked-language head has a GELU and a norm of its own."""
+    extra = HEADS.get(name) is hf.AutoModelForMaskedLM
+    return {family: count + (extra and family in ("norm", "linear")) for family, count in counts(name).items()}
+
+
+def check(model, inputs, wanted, autocast=None, function=None, dynamic=False, **options):
+    backend = Rewritten(**options)
+    compiled = torch.compile(function or model, backend=backend, fullgraph=True, dynamic=dynamic)
+    actual = step(compiled, model, inputs, autocast)
+    assert (backend.report.fused, backend.report.skipped) == (wanted, []), str(backend.report)
+    assert_trains_like_eager(actual, model, inputs, autocast)
+    return backend
+
+
+@pytest.mark.parametrize(("name", "attention", "precision"), CASES)
+def test_family(device, name, attention, precision):
+    dtype, autocast = PRECISIONS[precision]
+    check(*labelled(name, device, dtype, attn_implementation=attention), with_head(name), autocast)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5"])
+def test_a_function_that_returns_only_the_loss_never_makes_the_logits(device, name):
+    model, inputs = labelled(name, device)
+    wanted = with_head(name) | {"linear": with_head(name)["linear"] + 1}
+    backend = check(model, inputs, wanted, function=lambda **inputs: model(**inputs).loss, dynamic=name == "llama")
+    assert backend.calls("linear_cross_entropy") and not backend.calls("cross_entropy_loss")
+
+
+@pytest.mark.parametrize("name", ["bert", "mpnet", "modernbert", "gpt2", "llama", "t5"])
+def test_skip_padding(device, name):
+    backend = check(*labelled(name, device), with_head(name), skip_padding=True)
+    assert backend.report.packed == LAYERS
+
+
+def test_padding_that_cannot_be_skipped_keeps_its_gradients(device):
+    model, inputs = labelled("llama", device, attn_implementation="eager")
+    backend = Rewritten(skip_padding=True)
+    assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
+    assert "averages all the others" in backend.report.why_padding_stays()
+
+
+@pytest.mark.parametrize(("name", "autocast"), [("bert", torch.bfloat16), ("llama", None)])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(device, name, autocast, reentrant):
+    model, inputs = labelled(name, device)
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    backend = Rewritten()
+    actual = step(torch.compile(model, backend=backend), model, inputs, autocast)
+    assert backend.report.fused == with_head(name), str(backend.report)
+    assert_trains_like_eager(actual, model, inputs, autocast)
+
+
+@pytest.mark.parametrize(("targets", "activations"), [(["q_proj", "v_proj"], 2), ("all-linear", 0)])
+def test_lora(device, targets, activations):
+    model, inputs = labelled("llama", device)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    check(model, inputs, counts("llama") | {"linear": activations})
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_documents_packed_by_position(device, attention):
+    model, _ = labelled("llama", device, attn_implementation=attention)
+    positions = torch.cat([torch.arange(length, device=device) for length in [150, 1, 40, 130]])[None]
+    ids = torch.randint(100, positions.shape, device=device)
+    check(model, {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}, counts("llama"))
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"), [("bert", "sdpa"), ("bert", "eager"), ("gpt2", "sdpa"), ("t5", "eager")]
+)
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_dropout_is_fused_and_the_gradient_is_that_of_the_same_masks(device, name, attention, skip_padding):
+    model, inputs = labelled(name, device, attn_implementation=attention)
+    backend = Rewritten(skip_padding=skip_padding)
+    compiled = torch.compile(model.train(), backend=backend, fullgraph=True)
+
+    def seeded_step(seed=3):
+        torch.manual_seed(seed)
+        return step(compiled, model, inputs)
+
+    found = seeded_step()
+    assert backend.report.fused == with_head(name) and len(backend.calls("randint")) == 1
+    assert len(backend.calls("dropout")) == {"bert": 1, "gpt2": 1, "t5": 4 + 2 * LAYERS}[name]
+    assert seeded_step()["loss"] == found["loss"] != seeded_step(4)["loss"]
+
+    # Along the gradient, the loss must change by its squared length.
+    squares = sum(x.square().sum() for key, x in found.items() if key != "loss")
+    losses = []
+    for distance in (1e-3, -2e-3):
+        for key, parameter in model.named_parameters():
+            parameter.data += distance / squares * found.get(key, 0)
+        losses.append(seeded_step()["loss"].item())
+    assert losses[0] - losses[1] == pytest.approx(2e-3, rel=0.01)
