@@ -14,9 +14,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
-from fusedops.ops.backward import TWINS
 from fusedops.options import Options
 from fusedops.patterns.retrace import is_broken_off
+from fusedops.patterns.training import FUNCTIONS
 from fusedops.report import Report
 
 
@@ -95,8 +95,8 @@ class Backend:
         if hasattr(config, "pre_grad_pass_timing"):
             settings["pre_grad_pass_timing"] = "early"
         keys = "unsafe_marked_cacheable_functions"
-        twins = [f"{twin.__module__}.{twin.__name__}" for twin in TWINS.values()]
-        settings[keys] = current(keys) | dict.fromkeys(["fusedops", *twins], rewrite.uuid())
+        names = [f"{function.__module__}.{function.__name__}" for function in FUNCTIONS]
+        settings[keys] = current(keys) | dict.fromkeys(["fusedops", *names], rewrite.uuid())
 
         if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
             rewrite.report = patterns.rewrite(module, options)

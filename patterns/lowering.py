@@ -11,7 +11,8 @@ from fusedops.ops.registry import ops
 # call: rotary's tables once a layer, for one. These take any strides, so their inputs are computed once.
 ANY_STRIDES = "_attention _packed_attention _rotary _cache_rotary _norm _add_norm _linear _sibling_linear"
 IN_TRAINING = (
-    "_attention_forward _attention_backward _norm_backward _linear_forward _linear_backward _linear_activation_backward"
+    "_attention_forward _attention_backward _add_norm_and_copy _norm_backward "
+    "_linear_forward _linear_backward _linear_activation_backward"
 )
 for _name in (*ANY_STRIDES.split(), *IN_TRAINING.split()):
     make_fallback(getattr(ops, _name).default, warn=False)

@@ -38,8 +38,10 @@ class Retraced:
         )
         with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
-        for node in self.aten.graph.find_nodes(op="placeholder"):
+        for node, example in zip(self.aten.graph.find_nodes(op="placeholder"), values, strict=True):
             node.meta["grad_enabled"] = torch.is_grad_enabled()
+            if isinstance(example, torch.nn.Parameter) and example.requires_grad:
+                node.meta["parameter"] = True
         self._spell_out_constants()
         self.checkpoints = list(self._checkpoints())
         self.modules: list[GraphModule] = [self.aten, *(each for body in self.checkpoints for each in body.modules)]

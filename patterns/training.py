@@ -1,21 +1,34 @@
 """The last steps of the rewrite: dropout gets its seeds, and the ops of a training graph their gradients."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch.fx import Graph, Node
 
 from fusedops.ops.backward import TWINS
 from fusedops.ops.backward.autograd import SEEDS
+from fusedops.ops.registry import ops
+from fusedops.patterns.autocast import cast_together, copy_norm_result, group_weight_casts
 from fusedops.patterns.edit import Edit, Editor
-from fusedops.patterns.nodes import arguments, aten, first, is_tensor, is_written, value
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_tensor, is_written, value
+from fusedops.patterns.refusal import NoMatch, Refusal
 from fusedops.patterns.writes import has_dropout
+
+# The Python functions that a training graph may call.
+FUNCTIONS = [*TWINS.values(), cast_together]
 
 
 def finish(graph: Graph) -> None:
-    fused = [node for node in graph.nodes if node.op == "call_function" and node.target in TWINS]
     editor = Editor(graph)
+    for node in list(graph.nodes) if editor.trains else ():
+        if calls(node, ops._norm, ops._add_norm):
+            with suppress(NoMatch, Refusal), Edit(editor) as edit:
+                copy_norm_result(edit, node)
+    fused = [node for node in graph.nodes if node.op == "call_function" and node.target in TWINS]
     with Edit(editor) as edit:
+        if editor.trains:
+            group_weight_casts(edit, graph)
         _draw_seeds(edit, list(filter(has_dropout, fused)))
         for node in fused if editor.trains else ():
             _protect_saved_tensors(edit, node)

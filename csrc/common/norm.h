@@ -17,6 +17,7 @@ struct NormProblem {
   bool centered;  // LayerNorm subtracts the mean, RMSNorm does not
   float weight_offset;
   Dropout dropout;
+  Rows y_copy;  // if present, y once more in another type, as a linear under autocast reads it
 };
 
 // The row's mean and variance are worked out again from `total`, which costs less than storing them.
@@ -30,6 +31,7 @@ struct NormGradients {
   bool centered;
   float weight_offset;
   Dropout dropout;
+  Rows dy_copy;  // if present, it is added to dy
 };
 
 }  // namespace fusedops

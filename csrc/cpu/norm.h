@@ -50,7 +50,8 @@ class NormRow {
         if (bias) y += load(bias + i);
         store(buffers_[0] + i, y);
       }
-      narrow(problem_.y.data, problem_.y.dtype, row * problem_.y.stride + column, buffers_[0], count);
+      store_floats(problem_.y, row, column, buffers_[0], count);
+      store_floats(problem_.y_copy, row, column, buffers_[0], count);
     });
   }
 

@@ -50,6 +50,10 @@ class NormGradientRow {
   // Sets g to dy times the gain, and returns dy.
   const float* gain(Index row, int column, int count) {
     const float* dy = floats_of(buffers_[0], problem_.dy, row, column, count);
+    if (const float* more = floats_of(buffers_[1], problem_.dy_copy, row, column, count)) {
+      for (int i = 0; i < count; i += kLanes) store(buffers_[0] + i, load(dy + i) + load(more + i));
+      dy = buffers_[0];
+    }
     const float* weight = floats_of(buffers_[1], problem_.weight, 0, column, count);
     for (int i = 0; i < count; i += kLanes) {
       store(g_ + i, weight ? load(dy + i) * (load(weight + i) + problem_.weight_offset) : load(dy + i));

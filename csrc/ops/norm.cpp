@@ -31,6 +31,7 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
   const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
   Normed result = {call.empty(x.sizes, options.type.value_or(total_type)), {}};
   if (options.keep_total) result.total = call.empty(x.sizes, total_type);
+  if (options.copy_type) result.y_copy = call.empty(x.sizes, *options.copy_type);
   if (x.sizes.elements() == 0) return result;
 
   const NormProblem problem = {call.rows(x),
@@ -44,7 +45,8 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
                                float(options.eps),
                                options.centered,
                                float(options.weight_offset),
-                               dropout};
+                               dropout,
+                               call.rows(result.y_copy)};
   if (call.on_gpu()) {
     cuda::norm(problem, call.stream());
   } else {
@@ -86,12 +88,22 @@ Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, Optional
   return normalise("_add_norm", x, residual, weight, bias, options).both();
 }
 
+std::tuple<Tensor, Tensor, Tensor> copying_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias,
+                                                double eps, bool centered, int64_t type, double weight_offset,
+                                                double dropout_p, OptionalTensor seed, int64_t copy_type) {
+  const NormOptions options = {eps,       centered,      true, type_numbered(type),
+                               dropout_p, weight_offset, seed, type_numbered(copy_type)};
+  const Normed result = normalise("_add_norm_and_copy", x, residual, weight, bias, options);
+  return std::tuple_cat(result.both(), std::tuple(*result.y_copy.tensor));
+}
+
 void implement(Library& library) {
   library.impl("layer_norm", TORCH_BOX(&layer_norm));
   library.impl("rms_norm", TORCH_BOX(&rms_norm));
   library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   library.impl("_norm", TORCH_BOX(&general_norm));
+  library.impl("_add_norm_and_copy", TORCH_BOX(&copying_norm));
   library.impl("_add_norm", TORCH_BOX(&general_add_norm));
 }
 
@@ -115,6 +127,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
       "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None) -> (Tensor, Tensor)");
+
+  // For training under autocast, where the residual stream reads y in fp32 and a linear reads it in 16 bits.
+  library.def(
+      "_add_norm_and_copy(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int "
+      "dtype, "
+      "float weight_offset, float dropout_p, Tensor? seed, int copy_dtype) -> (Tensor, Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -13,10 +13,11 @@ struct NormOptions {
   double dropout_p = 0.0;
   double weight_offset = 0.0;
   OptionalTensor seed = std::nullopt;
+  std::optional<ScalarType> copy_type = std::nullopt;  // of a second y
 };
 
 struct Normed {
-  Operand y, total;
+  Operand y, total, y_copy;
 
   std::tuple<Tensor, Tensor> both() const { return {*y.tensor, *total.tensor}; }
 };

@@ -30,14 +30,15 @@ void run(const Call& call, Problem problem, const Operand (&sums)[2], void (*on_
   call.in_parallel(cpu::kernels().column_sums, problem.sums, problem.sums.columns, problem.sums.workers);
 }
 
-Four norm_backward(Tensor outer, OptionalTensor outer_total, Tensor input, OptionalTensor gain, OptionalTensor drawn,
-                   double eps, bool centered, double weight_offset, double dropout_p, int64_t x_type,
-                   TypeNumber residual_type, TypeNumber weight_type, TypeNumber bias_type) {
+Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor outer_copy, Tensor input,
+                   OptionalTensor gain, OptionalTensor drawn, double eps, bool centered, double weight_offset,
+                   double dropout_p, int64_t x_type, TypeNumber residual_type, TypeNumber weight_type,
+                   TypeNumber bias_type) {
   Operand total("total", input), dy("dy", outer), d_total("d_total", outer_total), weight("weight", gain);
-  Operand seed("seed", drawn);
+  Operand dy_copy("dy_copy", outer_copy), seed("seed", drawn);
   const Call call("_norm_backward", total);
   call.require(total.rank() >= 1 && (dropout_p == 0 || seed), "total needs an axis, and dropout a seed");
-  for (const Operand* operand : {&dy, &d_total, &weight}) {
+  for (const Operand* operand : {&dy, &d_total, &dy_copy, &weight}) {
     call.require_floating(*operand);
     call.require_shape(*operand, operand == &weight ? Shape{total.size(-1)} : total.sizes);
   }
@@ -57,7 +58,8 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, Tensor input, Optio
                       float(eps),
                       centered,
                       float(weight_offset),
-                      dropout_of(call, dropout_p, seed)},
+                      dropout_of(call, dropout_p, seed),
+                      call.rows(dy_copy)},
                      sums, cpu::kernels().norm_backward, cuda::norm_backward);
   return {*dx.tensor, call.or_nothing(d_residual), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
@@ -128,7 +130,8 @@ void implement(Library& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // Gives the gradients of x, the residual, the weight and the bias. Each is asked for by giving its type's number.
   library.def(
-      "_norm_backward(Tensor dy, Tensor? d_total, Tensor total, Tensor? weight, Tensor? seed, float eps, bool "
+      "_norm_backward(Tensor dy, Tensor? d_total, Tensor? dy_copy, Tensor total, Tensor? weight, Tensor? seed, float "
+      "eps, bool "
       "centered, "
       "float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, int? weight_dtype, int? bias_dtype) "
       "-> (Tensor, Tensor, Tensor, Tensor)");

@@ -75,6 +75,11 @@ def _general_adding(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, Te
     return _general(x, residual, *rest), _empty_total(x, residual)
 
 
+@fake("_add_norm_and_copy")
+def _copying(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *_general_adding(x, *rest), x.new_empty(x.shape, dtype=TYPE_NUMBERS[rest[-1]])
+
+
 def _in_float32(name: str, x: Tensor, *rest: Any) -> Tensor:
     return getattr(ops, name).default(x.float(), *rest)
 

@@ -8,13 +8,15 @@ from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
 from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
 from fusedops.patterns.refusal import Refusal
 from fusedops.patterns.writes import has_dropout
+
+VECTOR = 8  # 16-bit elements. cuBLAS runs at a third of its speed on rows that are not whole vectors.
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:
@@ -31,7 +33,11 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     readers = dict.fromkeys([*reach.readers, graph.output_node()])
     for node in sorted([*reach.packed, *readers]):
         edit.move_to(node)
-        if node in readers:
+        if node in readers and packer.takes_loss(node):
+            changes += [
+                (node, old, packer.twin(old, axes)) for old, axes in zip(node.args, [(-2,), (-1,)], strict=False)
+            ]
+        elif node in readers:
             changes += [
                 (node, old, new) for old in node.all_input_nodes if (new := packer.padded(old, node)) is not old
             ]
@@ -51,6 +57,19 @@ def _require_a_key_for_each_query(attention: Node, padding: Flags) -> None:
         raise Refusal(
             "a real token may see no key, and then reads the padded ones", "use a boolean mask, as sdpa does", attention
         )
+
+
+def _has_unaligned_outputs(linear: Node) -> bool:
+    y, bias = value(linear), arguments(linear)["bias"]
+    outputs, plain = y.shape[-1], bias is None or is_channel_vector(bias, linear)
+    return (
+        y.is_cuda
+        and y.dtype.itemsize == 2
+        and plain
+        and isinstance(outputs, int)
+        and outputs > 1024
+        and outputs % VECTOR > 0
+    )
 
 
 class Packer:
@@ -100,6 +119,15 @@ class Packer:
             return self.edit.emit(node.target, self.padded(first(node), reader), *node.args[1:], **node.kwargs)
         return node
 
+    def takes_loss(self, reader: Node) -> bool:
+        """Whether this reader reduces a loss over the rows, and so needs only the kept rows' logits and labels."""
+        if not calls(reader, aten.cross_entropy_loss) or self.reach.packed.get(first(reader)) != (-2,):
+            return False
+        named = arguments(reader)
+        return (
+            named["reduction"] != 0 and value(named["target"]).dim() == 1 and named["target"] not in self.reach.packed
+        )
+
     def _inherit(self, node: Node, operands: Collection[Node]) -> None:
         if not self.from_input.isdisjoint(operands):
             self.from_input.add(node)
@@ -125,7 +153,20 @@ class Packer:
             target = aten.expand.default if calls(node, aten.expand) else aten.reshape.default
             return self.edit.emit(target, twins[first(node)], self.rows.twin_shape(node, axes))
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: twins.get(operand, operand))
+        if calls(node, aten.linear) and _has_unaligned_outputs(node) and not kwargs:
+            return self._aligned_linear(node, *args)
         return self.edit.emit_as(node, *args, **kwargs)
+
+    def _aligned_linear(self, node: Node, x: Node, *parameters: Node | None) -> Node:
+        """Inductor pads a vocabulary to whole vectors itself, but not where it cannot know the number of rows."""
+        emit, outputs = self.edit.emit, value(node).shape[-1]
+        padded = [
+            each and emit(aten.constant_pad_nd.default, each, [0, 0] * (value(each).dim() - 1) + [0, -outputs % VECTOR])
+            for each in parameters
+        ]
+        return emit(
+            aten.contiguous.default, emit(aten.slice.Tensor, self.edit.emit_as(node, x, *padded), -1, 0, outputs)
+        )
 
     def _attend(self, node: Node) -> Node:
         """_attention(q, k, v, band, plan(mask))  ->  _packed_attention(q, k, v, offsets, positions, ...)"""

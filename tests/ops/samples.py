@@ -43,7 +43,10 @@ def samples(device, dtype=torch.float16):
     target = torch.randint(32, (3, 5), device=device)
     loss = {"x": make(3, 5, 64), "weight": make(32, 64, scale=0.1), "target": target, "bias": make(32)}
     row_loss = {"target": target.flatten(), "ignore_index": 3}
-    undone = {name: make(3, 5, 64) for name in ("dy", "d_total", "total")} | {"weight": make(64), "seed": None}
+    undone = {name: make(3, 5, 64) for name in ("dy", "d_total", "dy_copy", "total")} | {
+        "weight": make(64),
+        "seed": None,
+    }
     undone |= {"eps": 1e-5, "centered": True, "weight_offset": 0.0, "dropout_p": 0.0, "x_dtype": own}
     return {
         "attention": heads | {"mask": mask, "causal": True},
@@ -76,6 +79,7 @@ def samples(device, dtype=torch.float16):
         "_sibling_linear": siblings | {"x": make(3, 5, 64)},
         "_norm": general,
         "_add_norm": general,
+        "_add_norm_and_copy": general | {"weight_offset": 0.0, "dropout_p": 0.0, "seed": None, "copy_dtype": own},
         "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": own, "k_dtype": wide},
         "_linear": gated,
     }

@@ -173,10 +173,11 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
     }
     AttentionSchedule& schedule = params.common.schedule = schedule_for(params.common.problem, pass.tile);
     schedule.counter = counter;
-    // Transposed work streams every query head of its group, and adds to their sums too.
-    if (pass.transposed) {
-      const int heads = problem.heads / problem.kv_heads;
-      schedule.group_streams = std::max(schedule.group_streams * knob("T_L2", 4) / 4 / heads, 1);
+    // Each step of Hopper's kernel moves 96 KiB of queries and their sums, which must come from L2. So a group has
+    // only as many streams as it takes to even out their longest and shortest work.
+    if (pass.variant.kernel == &kHopper) {
+      const int waves = is_uneven(problem) ? knob("T_L2", 2) : 1;
+      schedule.group_streams = clamped(waves * stream.card().processors / schedule.slots, 1, schedule.streams);
     }
     if (pass.variant.kernel == &kHopper) {
       launch_hopper(pass, params, stream);

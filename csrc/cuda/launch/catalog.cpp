@@ -107,10 +107,10 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
 void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto add = [&](Dtype x, Dtype residual, Dtype gain, int width, bool centered, bool hot, Dropout dropout = {}) {
     const Rows bias = rows(centered ? gain : kNone), total = rows(residual == kNone ? x : residual);
-    catalog.push_back(
-        {norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered, 0.f, dropout},
-                      card),
-         hot});
+    catalog.push_back({norm_variant({rows(x), rows(residual), rows(gain), bias, total, total, 1, width, 0.f, centered,
+                                     0.f, dropout, rows(dropout.is_on() ? x : kNone)},
+                                    card),
+                       hot});
   };
   add(narrow, narrow, narrow, 768, true, true);
   add(narrow, kNone, narrow, 8192, true, true);
@@ -125,10 +125,11 @@ void add_row_backwards(Catalog& catalog, Dtype narrow) {
   const auto add_norm = [&](Dtype total, int width, bool centered, Dropout dropout, bool hot) {
     const Rows own = rows(total);
     const ColumnSums sums = {{own, rows(centered ? total : kNone)}, width};
-    const Rows d_residual = rows(dropout.is_on() ? total : kNone);
-    catalog.push_back(
-        {norm_backward_variant({own, own, own, own, rows(narrow), d_residual, sums, 1, 0.f, centered, 0.f, dropout}),
-         hot});
+    const bool as_in_bert = dropout.is_on();  // under autocast
+    const Rows d_residual = rows(as_in_bert ? total : kNone), d_total = rows(as_in_bert ? kNone : total);
+    catalog.push_back({norm_backward_variant({own, own, own, d_total, rows(narrow), d_residual, sums, 1, 0.f, centered,
+                                              0.f, dropout, rows(as_in_bert ? narrow : kNone)}),
+                       hot});
   };
   add_norm(kFloat, 768, true, some_dropout(), true);
   add_norm(narrow, 2048, false, {}, true);

@@ -41,6 +41,7 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kBias", problem.bias.dtype},
            {"kTotal", problem.total.dtype},
            {"kY", problem.y.dtype},
+           {"kYCopy", problem.y_copy.dtype},
            {"kCentered", problem.centered},
            {"kDropout", problem.dropout.is_on()},
            {"kVector", layout.vector},

@@ -69,7 +69,9 @@ struct KeyTile {
 // Walks from the last key to the first, so a tile that overhangs the sequence's end always comes first.
 class VisibleKeyTiles {
  public:
-  FUSEDOPS_INLINE VisibleKeyTiles(const AttentionProblem& problem, const WorkTile& work) {
+  // Transposed, a tile counts if any of `heads` from the work's on sees it.
+  FUSEDOPS_INLINE VisibleKeyTiles(const AttentionProblem& problem, const WorkTile& work, int heads = 1)
+      : heads_(heads) {
     const int last_query = min(work.first_query + Config::kTileQ, work.sequence.queries) - 1;
     const int first_key = problem.first_visible_key(work.sequence, work.first_query);
     const int last_key = problem.last_visible_key(work.sequence, last_query);
@@ -80,7 +82,6 @@ class VisibleKeyTiles {
       const Index matrix = plan.matrix_of(work.sample, work.head);
       if constexpr (Config::kTransposed) {
         blocks_ = plan.blocks_of(matrix, 0) + work.first_query / MaskPlan::kBlockKeys;
-        last_block_row_ = plan.query_blocks() - 1;
       } else {
         blocks_ = plan.blocks_of(matrix, work.first_query);
         last_block_row_ = plan.blocks_of(matrix, last_query) - blocks_;
@@ -108,10 +109,13 @@ class VisibleKeyTiles {
     const int tile = unread_ - lane_index();
     u32 flags = 0;
     if (tile >= lowest_ && Config::kTransposed) {
+#pragma unroll 1
+      for (int head = 0; head < min(heads_, plan.heads); ++head) {
 #pragma unroll
-      for (int query = 0; query < Config::kTileK; query += MaskPlan::kBlockQueries) {
-        const int row = min((tile * Config::kTileK + query) / MaskPlan::kBlockQueries, last_block_row_);
-        flags |= blocks_[Index(row) * plan.key_blocks];
+        for (int query = 0; query < Config::kTileK; query += MaskPlan::kBlockQueries) {
+          const int row = min((tile * Config::kTileK + query) / MaskPlan::kBlockQueries, plan.query_blocks() - 1);
+          flags |= blocks_[(Index(head) * plan.query_blocks() + row) * plan.key_blocks];
+        }
       }
     } else if (tile >= lowest_) {
 #pragma unroll
@@ -124,7 +128,7 @@ class VisibleKeyTiles {
     unread_ -= kWarpSize;
   }
 
-  int lowest_, unread_;
+  int heads_, lowest_, unread_;
   const MaskPlan::Flags* blocks_;
   int last_block_row_;
   u32 visible_ = 0, hidden_ = 0;

@@ -15,13 +15,13 @@ struct Step {
   int head;
 };
 
-// Transposed work owns one head of K and V, and so walks over each query head of its group in turn.
+// Transposed work owns one head of K and V, and so takes each tile for every query head of its group. The heads go
+// round first, which keeps the blocks that share a group on the same queries, and those in L2.
 class Steps {
  public:
   FUSEDOPS_INLINE Steps(const BackwardParams& params, const WorkTile& work)
-      : left_(Config::kTransposed ? params.query_heads / params.common.problem.heads : 1),
-        head_(work.head * left_),
-        tiles_(params.common.problem, for_head(work, head_)) {}
+      : heads_(Config::kTransposed ? params.query_heads / params.common.problem.heads : 1),
+        tiles_(params.common.problem, for_head(work, work.head * heads_), heads_) {}
 
   FUSEDOPS_INLINE static WorkTile for_head(WorkTile work, int head) {
     work.head = head;
@@ -29,16 +29,18 @@ class Steps {
   }
 
   FUSEDOPS_INLINE Step next(const AttentionProblem& problem, const WorkTile& work) {
-    for (;; --left_) {
-      const KeyTile tile = tiles_.next(problem);
-      if (tile.exists() || left_ == 1) return {tile, head_};
-      tiles_ = VisibleKeyTiles(problem, for_head(work, ++head_));
+    if (left_ == 0) {
+      tile_ = tiles_.next(problem);
+      left_ = heads_;
     }
+    return {tile_, work.head * heads_ + --left_};
   }
 
  private:
-  int left_, head_;
+  const int heads_;
   VisibleKeyTiles tiles_;
+  KeyTile tile_;
+  int left_ = 0;
 };
 
 // Where a step's QueryTerms start.

@@ -66,8 +66,8 @@ class Worker {
         const float n = (total_[v][i] - mean - spread.drift) * spread.scale;
         g[i] = (g[i] - mean_g - n * mean_gn) * spread.scale;
         if constexpr (Config::kDTotal != Dtype::kNone) g[i] += d_total_[v][i];
-        terms[0][i] = dy_[v][i] * n;
-        terms[1][i] = dy_[v][i];
+        terms[0][i] = dy(v, i) * n;
+        terms[1][i] = dy(v, i);
       }
       add_to_sums(terms, v, column);
       store<Config::kDResidual>(problem_.d_residual, g, column);
@@ -98,6 +98,7 @@ class Worker {
     for (int v = 0; v < kVectors; ++v) {
       load(total_[v], problem_.total, column(start, v));
       load(dy_[v], problem_.dy, column(start, v));
+      load(dy_copy_[v], problem_.dy_copy, column(start, v));
       load(d_total_[v], problem_.d_total, column(start, v));
     }
   }
@@ -106,6 +107,7 @@ class Worker {
     if (row >= problem_.rows) return;
     prefetch_row<Config::kTotal>(problem_.total, row, width_);
     prefetch_row<Config::kDy>(problem_.dy, row, width_);
+    if constexpr (Config::kDyCopy != Dtype::kNone) prefetch_row<Config::kDyCopy>(problem_.dy_copy, row, width_);
     if constexpr (Config::kDTotal != Dtype::kNone) prefetch_row<Config::kDTotal>(problem_.d_total, row, width_);
   }
 
@@ -127,12 +129,16 @@ class Worker {
     }
   }
 
+  FUSEDOPS_INLINE float dy(int v, int i) const {
+    return Config::kDyCopy == Dtype::kNone ? dy_[v][i] : dy_[v][i] + dy_copy_[v][i];
+  }
+
   FUSEDOPS_INLINE void gained(float (&g)[kVector], int v, int column) const {
     Vector<Config::kWeight, kVector> weight;
     if constexpr (Config::kWeight != Dtype::kNone) weight = weight.load(problem_.weight.data, column);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      g[i] = Config::kWeight == Dtype::kNone ? dy_[v][i] : dy_[v][i] * (weight[i] + problem_.weight_offset);
+      g[i] = Config::kWeight == Dtype::kNone ? dy(v, i) : dy(v, i) * (weight[i] + problem_.weight_offset);
     }
   }
 
@@ -153,6 +159,7 @@ class Worker {
   int width_;
   Vector<Config::kTotal, kVector> total_[kVectors];
   Vector<Config::kDy, kVector> dy_[kVectors];
+  Vector<Config::kDyCopy, kVector> dy_copy_[kVectors];
   Vector<Config::kDTotal, kVector> d_total_[kVectors];
   Sums sums_[ColumnSums::kMaxSums][kVectors] = {};
 };

@@ -114,6 +114,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
       for (int i = 0; i < kVector; ++i) y[i] += bias[i];
     }
     Vector<Config::kY, kVector>::round(y).store(problem.y.data, index * problem.y.stride + column);
+    if constexpr (Config::kYCopy != Dtype::kNone) {
+      Vector<Config::kYCopy, kVector>::round(y).store(problem.y_copy.data, index * problem.y_copy.stride + column);
+    }
   });
 }
 

@@ -1,0 +1,91 @@
+"""Training under autocast makes a dozen small casts a layer, whose launches cost more than their work."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fusedops.ops.registry import TYPE_NUMBERS, ops
+from fusedops.patterns.edit import Edit
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, results_of, value
+from fusedops.patterns.refusal import expect
+
+# A group's 16-bit gradients are all held until the last is ready, so groups stay small beside a model.
+GROUP_ELEMENTS = 2**25
+
+
+def _narrows(node: Node) -> bool:
+    is_cast = node.target is aten.to.dtype and value(first(node)).dtype == torch.float32
+    return (
+        is_cast
+        and value(node).dtype in TYPE_NUMBERS[1:]
+        and node.meta["grad_enabled"]
+        and not is_written(node, first(node))
+    )
+
+
+def copy_norm_result(edit: Edit, fused: Node) -> None:
+    """y = _add_norm(...), y.to(dtype)  ->  y, total, copy = _add_norm_and_copy(..., dtype)"""
+    results = dict(results_of(fused)) if calls(fused, ops._add_norm) else {0: fused}
+    casts = [user for user in expect(results.get(0)).users if _narrows(user)]
+    expect(arguments(fused)["residual"] and len({value(cast).dtype for cast in casts}) == 1)
+    edit.start(fused)
+    dtype = TYPE_NUMBERS.index(value(casts[0]).dtype)
+    joined = edit.emit(ops._add_norm_and_copy.default, *arguments(fused).values(), dtype)
+    new = {old: edit.item(joined, index) for index, old in results.items()}
+    edit.replace(dict.fromkeys(casts, edit.item(joined, 2)) | new)
+
+
+def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, list(tensors))
+    return tuple(copies)
+
+
+class _Casts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return _copies(weights, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        present = [each for each in gradients if each is not None]
+        wide = iter(_copies(present, torch.float32) if present else ())
+        return None, *(None if each is None else next(wide) for each in gradients)
+
+
+def cast_together(dtype: torch.dtype, *weights: Tensor) -> tuple[Tensor, ...]:
+    return _Casts.apply(dtype, *weights)
+
+
+def group_weight_casts(edit: Edit, graph: Graph) -> None:
+    """w0.to(dtype), w1.to(dtype), ...  ->  cast_together(dtype, w0, w1, ...), for the weights that a GPU trains"""
+    for linear in graph.find_nodes(op="call_function", target=aten.linear.default):
+        edit.move_to(linear)
+        for weight in filter(_is_trained, linear.all_input_nodes):
+            linear.replace_input_with(weight, edit.cast(weight, value(linear).dtype))
+
+    groups: dict[Any, list[list[Node]]] = defaultdict(lambda: [[]])
+    for cast in graph.nodes:
+        if _narrows(cast) and _is_trained(first(cast)):
+            own = groups[value(cast).device, value(cast).dtype]
+            if sum(value(each).numel() for each in (*own[-1], cast)) > GROUP_ELEMENTS:
+                own.append([])
+            own[-1].append(cast)
+    for group in (group for own in groups.values() for group in own if len(group) > 1):
+        edit.move_to(group[0])
+        together = edit.emit(cast_together, value(group[0]).dtype, *map(first, group))
+        for index, cast in enumerate(group):
+            cast.replace_all_uses_with(edit.item(together, index))
+        edit.erase(group)
+
+
+def _is_trained(node: Node) -> bool:
+    return "parameter" in node.meta and value(node).device.type in LAUNCH_BOUND and isinstance(value(node).numel(), int)
+
+
+LAUNCH_BOUND = ("cuda",)
