@@ -25,6 +25,7 @@ class Setting:
     mode: str = "default"
     attention: str | None = None
     skip_padding: bool = False
+    loss_only: bool = False  # in training, the compiled function returns no logits
     runtime: Callable[..., Callable[[], Any]] | None = None  # another library's, instead of torch
 
 
@@ -34,7 +35,9 @@ SETTINGS = {
     "reduce-overhead": Setting(mode="reduce-overhead"),
     "max-autotune": Setting(mode="max-autotune"),
     "flex": Setting(attention="flex_attention"),
+    "inductor-loss-only": Setting(loss_only=True),
     "fusedops": Setting("fusedops"),
+    "fusedops-loss-only": Setting("fusedops", loss_only=True),
     "fusedops-reduce-overhead": Setting("fusedops", "reduce-overhead"),
     "fusedops-skip-padding": Setting("fusedops", skip_padding=True),
     "onnxruntime": Setting(runtime=runtimes.onnxruntime_step),
@@ -45,8 +48,8 @@ _timer: Callable[[], float]
 _gpu_timer: Callable[[], float] | None = None
 
 
-def prepare(name: str, setting: str, device: torch.device, threads: int, cache: str) -> dict[str, float]:
-    """Compiles with empty caches. Returns the first call's seconds, and the error against eager in fp32."""
+def prepare(name: str, setting: str, device: torch.device, threads: int, cache: str) -> dict[str, Any]:
+    """Compiles with empty caches. Returns the first call's seconds, the error against eager in fp32, and more."""
     global _timer, _gpu_timer
     os.environ |= {f"{kind}_CACHE_DIR": f"{cache}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")}
     torch.set_num_threads(threads)
@@ -57,6 +60,8 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, cache: 
     if workload.job == "decode":
         _timer = partial(token_milliseconds, step)
         _gpu_timer = partial(gpu_milliseconds_a_token, step) if SETTINGS[setting].backend else None
+    elif workload.job == "train":
+        _timer = partial(_training_round, step, model)
     else:
         _timer = partial(round_milliseconds, step, device)
 
@@ -64,9 +69,41 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, cache: 
     step()
     first_call = time.perf_counter() - start
     step()
-    error = _error(workload, model, inputs, step())
+    facts: dict[str, Any] = {"first_call_seconds": first_call}
+    if workload.job == "train":
+        facts |= _training_facts(step, model)
+    result = step()
+    _release(model)
+    facts["error"] = _error(workload, model, inputs, result)
+    _release(model)
+    return facts
+
+
+def _release(model: Any) -> None:
+    """The contenders share one card, which could not hold all their training steps at once."""
+    model.zero_grad()
     torch.cuda.empty_cache()
-    return {"first_call_seconds": first_call, "error": error}
+
+
+def _training_round(step: Callable[[], Any], model: Any) -> float:
+    step()
+    milliseconds = round_milliseconds(step, model.device)
+    _release(model)
+    return milliseconds
+
+
+def _training_facts(step: Callable[[], Any], model: Any) -> dict[str, Any]:
+    """A step's peak memory, and a sample of the first layer's gradients, which have come through all the others."""
+    if model.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    step()
+    peak = torch.cuda.max_memory_allocated() / 1e9 if model.device.type == "cuda" else None
+    first_layer = [x.grad for name, x in model.named_parameters() if ".0." in name]
+    drops = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
+    return {
+        "peak_gb": peak,
+        "gradients": None if drops else torch.cat([x.flatten()[:4096] for x in first_layer]).tolist(),
+    }
 
 
 def time_round() -> float:
@@ -92,14 +129,15 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         return partial(model.generate, **inputs, **options, return_dict_in_generate=True, output_logits=True)
 
     how: dict[str, Any] = {"options": {"skip_padding": True}} if setting.skip_padding else {"mode": setting.mode}
-    run = torch.compile(model, backend=setting.backend, **how) if setting.backend else model
+    function = (lambda **inputs: [model(**inputs).loss]) if setting.loss_only else model
+    run = torch.compile(function, backend=setting.backend, **how) if setting.backend else function
     if workload.job == "encode":
         return torch.no_grad()(lambda: run(**inputs)[0])
 
     def train() -> Any:
         model.zero_grad()
         with torch.autocast(model.device.type, torch.bfloat16, enabled=workload.dtype == torch.float32):
-            loss = run(**inputs).loss
+            loss = run(**inputs)[0]
         loss.backward()
         return loss.detach()
 

@@ -6,12 +6,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 from benchmarks import contender
 from benchmarks.result import Result
-from fusedops.cli.measure import ROUNDS, median_of_turns
+from fusedops.cli.measure import ROUNDS, median_of_turns, relative_error
 
 FP32_ERROR = 1e-5  # eager is its own reference in fp32, so it cannot set the bound there
 DECODING_ROUNDS = 3  # each is already a median over many tokens
@@ -23,6 +24,14 @@ def run(names: Sequence[str], settings: Sequence[str], device: torch.device, at_
     settings = list(dict.fromkeys(["eager", *settings]))
     for start in range(0, len(names), at_once):
         yield from _run_together(names[start : start + at_once], settings, device)
+
+
+def _gradient_differences(facts: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """From eager's, since a step in fp32 would not fit beside the contenders."""
+    samples = {setting: torch.tensor(fact["gradients"]) for setting, fact in facts.items() if fact.get("gradients")}
+    return {
+        setting: relative_error(sample, samples["eager"]) for setting, sample in samples.items() if "eager" in samples
+    }
 
 
 def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.device) -> Iterator[Result]:
@@ -53,6 +62,8 @@ def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.d
                 allowed_error=2 * errors.get("eager", 0.0) + floor,
                 notes={
                     "first_call_seconds": {setting: fact["first_call_seconds"] for setting, fact in facts.items()},
+                    "peak_gb": {setting: fact.get("peak_gb") for setting, fact in facts.items()},
+                    "gradient_difference": _gradient_differences(facts),
                     "gpu_ms": {s: workers[name, s].submit(contender.time_on_the_gpu).result() for s in facts},
                     "failed": {setting: text for (case, setting), text in failures.items() if case == name},
                 },

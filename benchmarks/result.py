@@ -7,6 +7,13 @@ from typing import Any
 
 from fusedops.report import table
 
+REMARKS = {
+    "first_call_seconds": "first call, s",
+    "gpu_ms": "on the GPU, ms",
+    "peak_gb": "peak memory, GB",
+    "gradient_difference": "gradients' difference from eager's",
+}
+
 
 def is_ours(contender: str) -> bool:
     return contender.startswith("fusedops")
@@ -66,7 +73,7 @@ def describe(results: Sequence[Result]) -> str:
     mean = statistics.geometric_mean(result.speedup for result in results)
     remarks = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
     for result in results:
-        for key, words in (("first_call_seconds", "first call, s"), ("gpu_ms", "on the GPU, ms")):
+        for key, words in REMARKS.items():
             if figures := [f"{name} {x:.3g}" for name, x in result.notes.get(key, {}).items() if x and name != "eager"]:
                 remarks.append(f"{result.case}, {words}: {', '.join(figures)}")
     return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *remarks])

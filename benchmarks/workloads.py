@@ -65,6 +65,7 @@ class Workload:
     head: Any = hf.AutoModel
     dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
     cache_length: int | None = None  # for decoding
+    documents: bool = False  # each row holds several, which `position_ids` tell apart
 
     def model(self, device: torch.device, attention: str | None = None) -> Any:
         config = self.config()
@@ -88,8 +89,14 @@ class Workload:
             mask = (torch.arange(self.length) < ragged_lengths(self.batch, self.length, generator)[:, None]).long()
         labels = {"labels": ids.masked_fill(mask == 0, -100)} if self.job == "train" else {}
         answers = {"decoder_input_ids": ids[:, : self.length // 4].clone()} if config.is_encoder_decoder else {}
-        tensors = {"input_ids": ids, "attention_mask": mask} | labels | answers
+        layout = {"position_ids": self._positions(generator)} if self.documents else {"attention_mask": mask}
+        tensors = {"input_ids": ids} | layout | labels | answers
         return {name: x.to(device) for name, x in tensors.items()}
+
+    def _positions(self, generator: torch.Generator) -> Tensor:
+        """The documents have ragged lengths of up to half a row."""
+        rows = (ragged_lengths(self.length, self.length // 2, generator)[1:] for _ in range(self.batch))
+        return torch.stack([torch.cat(list(map(torch.arange, row.tolist())))[: self.length] for row in rows])
 
 
 def decoding(batch: int, cache_length: int) -> Workload:
@@ -113,6 +120,9 @@ GPU = {
     "decode-llama1b-b1-cache32768": decoding(1, 32768),
     "train-bert-32x512-ragged": Workload(hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32),
     "train-llama1b-4x2048": Workload(llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM),
+    "train-llama1b-4x2048-documents": Workload(
+        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True
+    ),
 }
 # The other families, each at a usual width. Those of several billion parameters are cut to 8 layers.
 FAMILIES = {

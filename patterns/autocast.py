@@ -85,7 +85,4 @@ def group_weight_casts(edit: Edit, graph: Graph) -> None:
 
 
 def _is_trained(node: Node) -> bool:
-    return "parameter" in node.meta and value(node).device.type in LAUNCH_BOUND and isinstance(value(node).numel(), int)
-
-
-LAUNCH_BOUND = ("cuda",)
+    return "parameter" in node.meta and value(node).is_cuda and isinstance(value(node).numel(), int)

@@ -4,7 +4,6 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +25,7 @@ from fusedops.patterns import attention, cache, head_norm, linear, loss, norm, p
 from fusedops.patterns.canonical import canonicalise
 from fusedops.patterns.edit import Edit, Editor
 from fusedops.patterns.exported import Exported
-from fusedops.patterns.nodes import aten, calls, may_guard
+from fusedops.patterns.nodes import aten, may_guard
 from fusedops.patterns.padding import skip_padding
 from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.retrace import Retraced
@@ -99,7 +98,7 @@ def _rewritten(copy: Retraced | Exported, options: Options) -> tuple[Retraced | 
     if options.skip_padding and any(report.fused.values()):
         _skip_padding(copy, report)
     for module in copy.modules:
-        training.finish(module.graph)
+        training.finish(module.graph, options.families)
     return copy, report
 
 
@@ -126,11 +125,8 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 register(partial(attempt, family, pattern))
             matcher.apply(module)
     for family, anchors, join in JOINS:
-        allowed = family in options.families and (join in DIFFERENTIABLE_JOINS or not editor.trains)
-        for node in list(module.graph.nodes) if allowed else ():
-            if calls(node, *anchors) and not node._erased:
-                with suppress(NoMatch, Refusal), Edit(editor) as edit:
-                    join(edit, node)
+        if family in options.families and (join in DIFFERENTIABLE_JOINS or not editor.trains):
+            editor.join(anchors, join)
     return report
 
 

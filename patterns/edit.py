@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,10 +21,11 @@ from fusedops.patterns.nodes import (
     is_written,
     same_shape,
     size_nodes,
+    trains,
     value,
 )
 from fusedops.patterns.recorder import KEPT_META, MODES
-from fusedops.patterns.refusal import Refusal, require
+from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.writes import Writes, erase_unused, is_pure
 
 
@@ -39,8 +41,15 @@ class Editor:
         self.sizes = size_nodes(graph)
         values = (node.meta.get("val") for node in graph.nodes)
         self.fake_mode = next((tensor.fake_mode for tensor in values if isinstance(tensor, FakeTensor)), None)
-        self.trains = any("tracked" in node.meta and node.meta["grad_enabled"] for node in graph.nodes)
+        self.trains = trains(graph)
         self.cuts_gradients = self.trains and any(map(cuts_gradient, graph.nodes))
+
+    def join(self, anchors: Sequence[Any], pattern: Callable[["Edit", Node], None]) -> None:
+        """Tries the pattern at each call of the anchors. Where it does not apply, there is nothing to report."""
+        for node in list(self.graph.nodes):
+            if calls(node, *anchors) and not node._erased:
+                with suppress(NoMatch, Refusal), Edit(self) as edit:
+                    pattern(edit, node)
 
 
 def card_of(node: Node) -> _native.Card | None:

@@ -1,19 +1,22 @@
-"""A linear layer whose logits only a cross entropy reads."""
+"""Cross entropy, with the linear layer before it if nothing else reads the logits."""
 
 import torch
 from torch.fx import Node
 
+from fusedops.ops.backward.logits import train_cross_entropy
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of
 from fusedops.patterns.nodes import (
     RESHAPES,
     arguments,
     aten,
+    before_widening,
     calls,
     first,
     is_cast,
     is_channel_vector,
     is_last_axis,
+    is_written,
     number,
     number_of,
     same,
@@ -23,6 +26,7 @@ from fusedops.patterns.nodes import (
 from fusedops.patterns.refusal import expect, require
 
 REDUCTIONS = ("none", "mean", "sum")
+LEAST_VOCABULARY = 2048  # the kernel gives each row a whole block
 
 
 def fuse_loss(edit: Edit, loss: Node) -> None:
@@ -36,7 +40,7 @@ def fuse_loss(edit: Edit, loss: Node) -> None:
     if not calls(loss, aten.cross_entropy_loss):
         expect(calls(logits, aten.log_softmax) and sole_user(logits) and is_last_axis(logits.args[1], logits))
         logits = first(logits)
-    steps = []
+    steps: list[Node] = []
     while sole_user(logits) and (is_cast(logits) or _moves_rows(logits)):
         steps.insert(0, logits)
         logits = first(logits)
@@ -45,8 +49,7 @@ def fuse_loss(edit: Edit, loss: Node) -> None:
     expect(value(weight).dim() == 2 and (bias is None or is_channel_vector(bias, logits)))
     classes, width = map(number_of, value(weight).shape)
     expect(classes > width)
-    plain = named["weight"] is None and number(named.get("label_smoothing", 0)) == 0
-    require(plain, "its cross entropy has class weights or label smoothing")
+    require(_is_plain(loss), "its cross entropy has class weights or label smoothing")
 
     edit.start(loss)
     card_of(logits)
@@ -57,9 +60,27 @@ def fuse_loss(edit: Edit, loss: Node) -> None:
         else:
             x = edit.emit(aten.reshape.default, x, edit.shape([*value(step).shape[:-1], width]))
     x, weight, bias = (edit.cast(node, value(logits).dtype) for node in (x, weight, edit.vector(bias)))
-    options = number_of(named["ignore_index"]), REDUCTIONS[named["reduction"]]
-    target = edit.cast(named["target"], torch.int64)
+    target, *options = _labels(edit, loss)
     edit.replace({loss: edit.emit(ops.linear_cross_entropy.default, x, weight, target, bias, *options)})
+
+
+def take_log_sums(edit: Edit, loss: Node) -> None:
+    """cross_entropy(logits, target)  ->  train_cross_entropy(logits, target), over a vocabulary"""
+    logits, target = first(loss), arguments(loss)["target"]
+    expect(value(logits).dim() == 2 and not value(target).is_floating_point() and _is_plain(loss))
+    expect(number_of(value(logits).shape[1]) >= LEAST_VOCABULARY and not is_written(logits, before_widening(logits)))
+    edit.start(loss)
+    edit.replace({loss: edit.emit(train_cross_entropy, before_widening(logits), *_labels(edit, loss))})
+
+
+def _is_plain(loss: Node) -> bool:
+    named = arguments(loss)
+    return named["weight"] is None and number(named.get("label_smoothing", 0)) == 0
+
+
+def _labels(edit: Edit, loss: Node) -> tuple[Node, int, str]:
+    named = arguments(loss)
+    return edit.cast(named["target"], torch.int64), number_of(named["ignore_index"]), REDUCTIONS[named["reduction"]]
 
 
 def _moves_rows(node: Node) -> bool:

@@ -12,7 +12,7 @@ from fusedops.ops.registry import ops
 ANY_STRIDES = "_attention _packed_attention _rotary _cache_rotary _norm _add_norm _linear _sibling_linear"
 IN_TRAINING = (
     "_attention_forward _attention_backward _add_norm_and_copy _norm_backward "
-    "_linear_forward _linear_backward _linear_activation_backward"
+    "_linear_forward _linear_backward _linear_activation_backward _linear_log_sums"
 )
 for _name in (*ANY_STRIDES.split(), *IN_TRAINING.split()):
     make_fallback(getattr(ops, _name).default, warn=False)

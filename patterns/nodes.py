@@ -77,6 +77,11 @@ def is_opaque(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) or "opaque" in node.meta
 
 
+def trains(graph: Graph) -> bool:
+    """The retrace marks as tracked each node that reads a tensor which requires a gradient."""
+    return any("tracked" in node.meta and node.meta["grad_enabled"] for node in graph.nodes)
+
+
 def cuts_gradient(node: Node) -> bool:
     """Whether the node reads a tensor that has a gradient, and passes none back to it."""
     return "tracked" in node.meta and (not node.meta["grad_enabled"] or calls(node, aten.detach_))

@@ -12,8 +12,10 @@ from torch.fx import GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 from torch.utils._pytree import tree_leaves
 
+from fusedops.ops.sharding import has_shards
 from fusedops.patterns.fast_paths import SPELLED_OUT
 from fusedops.patterns.refusal import require
+from fusedops.patterns.shards import Shards, example
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
@@ -37,8 +39,8 @@ def _has_own_backward(node: Node) -> bool:
     """A Python function that Dynamo did not look into may hold an autograd.Function, which tracing would unwrap."""
     if not isinstance(node.target, FunctionType) or node.target.__module__ == "torch.nn.functional":
         return False
-    seen = {x.grad_fn for each in node.all_input_nodes for x in tensors_of(each.meta.get("example_value"))}
-    pending = [x.grad_fn for x in tensors_of(node.meta.get("example_value"))]
+    seen = {x.grad_fn for each in node.all_input_nodes for x in tensors_of(example(each))}
+    pending = [x.grad_fn for x in tensors_of(example(node))]
     while pending:
         step = pending.pop()
         if step is not None and step not in seen:
@@ -56,22 +58,28 @@ class Recorder(Interpreter):
         self.inputs = inputs
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.copies: dict[Node, Node] = {}
+        self.shards = Shards(self)
+        self.outputs: Any = None  # set where they hold a DTensor, which cannot pass through `make_fx`
 
     def run_node(self, n: Node) -> Any:
         if n in self.inputs:
             return self.inputs[n]
         if n.op in ("placeholder", "get_attr"):
             self.copies[n] = self.tracer.graph.call_function(source, (n.name,))
-            return n.meta.get("example_value")
+            return example(n)
 
         last = self.tracer.graph._root.prev
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         modes: dict[str, Any] = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
         if any(x.requires_grad for x in tensors_of([self.env[each] for each in n.all_input_nodes])):
             modes["tracked"] = True
-        if isinstance(n.target, HigherOrderOperator) or _has_own_backward(n):
-            result, modes["opaque"] = n.meta.get("example_value"), "writes"
-            track_tensor_tree(result, self.tracer.proxy(self._copy(n)), constant=None, tracer=self.tracer)
+        if n.op == "output" and has_shards(map(example, n.all_input_nodes)):
+            self.outputs = map_arg(n.args[0], self.copy_of)
+            result = None
+        elif has_shards(tensors_of([example(each) for each in (n, *n.all_input_nodes)])):
+            result = self.shards.run(n)
+        elif isinstance(n.target, HigherOrderOperator) or _has_own_backward(n):
+            result = self.carry_over(n, "writes")
         else:
             # Tracing would record an autocast region without entering it, and every type inside would be wrong.
             with torch._C.DisableTorchFunction() if n.target in AUTOCAST_CALLS else nullcontext():
@@ -90,13 +98,28 @@ class Recorder(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
-    def _copy(self, node: Node) -> Node:
-        def traced(argument: Node) -> Any:
-            if argument in self.copies:
-                return self.copies[argument]
-            unwrapped = torch.fx.node.map_aggregate(self.env[argument], self.tracer.unwrap_proxy)
-            return self.tracer.create_arg(unwrapped)
+    def carry_over(self, node: Node, effect: str = "views") -> Any:
+        """`effect` is the worst that the call may do to its operands: return views of them, or write them."""
+        copy, result = self._copy(node), example(node)
+        copy.meta["opaque"] = effect
+        if has_shards(tensors_of(result)):
+            self.copies[node] = copy
+        else:
+            self.track(result, copy)
+        return result
 
-        copy = self.tracer.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), traced))
+    def track(self, result: Any, node: Node) -> None:
+        track_tensor_tree(result, self.tracer.proxy(node), constant=None, tracer=self.tracer)
+
+    def traced(self, result: Any) -> Any:
+        return self.tracer.create_arg(torch.fx.node.map_aggregate(result, self.tracer.unwrap_proxy))
+
+    def copy_of(self, node: Node) -> Any:
+        if node in self.shards.computed and node not in self.copies:
+            self.copies[node] = self.shards.joined(node)
+        return self.copies[node] if node in self.copies else self.traced(self.env[node])
+
+    def _copy(self, node: Node) -> Node:
+        copy = self.tracer.graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), self.copy_of))
         copy.meta = dict(node.meta)
         return copy

@@ -12,8 +12,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
+from fusedops.ops.sharding import is_sharded
+from fusedops.patterns.nodes import trains
 from fusedops.patterns.recorder import TRACED, Recorder, source, tensors_of
 from fusedops.patterns.refusal import require
+from fusedops.patterns.shards import example
 
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 # These act on a tensor's place in autograd's graph, which the rewrite does not keep.
@@ -25,11 +28,13 @@ class Retraced:
         self.module = module
         _require_plain(module.graph)
         sources = [node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
-        self.inputs = [node for node in sources if isinstance(node.meta.get("example_value"), TRACED)]
-        values = [node.meta["example_value"] for node in self.inputs]
+        self.inputs = [node for node in sources if isinstance(example(node), TRACED) and not is_sharded(example(node))]
+        values = [example(node) for node in self.inputs]
+        recorders: list[Recorder] = []
 
         def run(*traced: Any) -> Any:
-            return Recorder(module, dict(zip(self.inputs, traced, strict=True))).run()
+            recorders.append(Recorder(module, dict(zip(self.inputs, traced, strict=True))))
+            return recorders[0].run()
 
         # The graph may switch gradients or autocast, and leave them so.
         keep_gradients, keep_autocast = (
@@ -38,14 +43,16 @@ class Retraced:
         )
         with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
-        for node, example in zip(self.aten.graph.find_nodes(op="placeholder"), values, strict=True):
+        if recorders[0].outputs is not None:
+            self.aten.graph.output_node().args = (recorders[0].outputs,)
+        for node, value in zip(self.aten.graph.find_nodes(op="placeholder"), values, strict=True):
             node.meta["grad_enabled"] = torch.is_grad_enabled()
-            if isinstance(example, torch.nn.Parameter) and example.requires_grad:
+            if isinstance(value, torch.nn.Parameter) and value.requires_grad:
                 node.meta["parameter"] = True
         self._spell_out_constants()
         self.checkpoints = list(self._checkpoints())
         self.modules: list[GraphModule] = [self.aten, *(each for body in self.checkpoints for each in body.modules)]
-        self.trains = any(tensor.grad_fn for node, tensor in _example_tensors(module.graph) if node.op != "placeholder")
+        self.trains = trains(self.aten.graph)
         self.is_broken_off = is_broken_off(module)
 
     def _checkpoints(self) -> Iterator["Retraced"]:
@@ -107,7 +114,9 @@ def is_broken_off(module: GraphModule) -> bool:
 
 
 def _example_tensors(graph: Graph) -> list[tuple[Node, Tensor]]:
-    return [(node, tensor) for node in graph.nodes for tensor in tensors_of(node.meta.get("example_value"))]
+    """Of a DTensor, this rank's part."""
+    found: list[tuple[Node, Any]] = [(node, tensor) for node in graph.nodes for tensor in tensors_of(example(node))]
+    return [(node, tensor._local_tensor if is_sharded(tensor) else tensor) for node, tensor in found]
 
 
 def _require_plain(graph: Graph) -> None:

@@ -1,30 +1,31 @@
 """The last steps of the rewrite: dropout gets its seeds, and the ops of a training graph their gradients."""
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Callable, Collection
 
 import torch
 from torch.fx import Graph, Node
 
 from fusedops.ops.backward import TWINS
 from fusedops.ops.backward.autograd import SEEDS
+from fusedops.ops.backward.logits import train_cross_entropy
 from fusedops.ops.registry import ops
 from fusedops.patterns.autocast import cast_together, copy_norm_result, group_weight_casts
 from fusedops.patterns.edit import Edit, Editor
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_tensor, is_written, value
-from fusedops.patterns.refusal import NoMatch, Refusal
+from fusedops.patterns.loss import take_log_sums
+from fusedops.patterns.nodes import arguments, aten, first, is_tensor, is_written, value
 from fusedops.patterns.writes import has_dropout
 
 # The Python functions that a training graph may call.
-FUNCTIONS = [*TWINS.values(), cast_together]
+FUNCTIONS: list[Callable[..., object]] = [*TWINS.values(), cast_together, train_cross_entropy]
 
 
-def finish(graph: Graph) -> None:
+def finish(graph: Graph, families: Collection[str]) -> None:
     editor = Editor(graph)
-    for node in list(graph.nodes) if editor.trains else ():
-        if calls(node, ops._norm, ops._add_norm):
-            with suppress(NoMatch, Refusal), Edit(editor) as edit:
-                copy_norm_result(edit, node)
+    if editor.trains:
+        editor.join((ops._norm, ops._add_norm), copy_norm_result)
+    if editor.trains and "linear" in families:
+        editor.join((aten.cross_entropy_loss,), take_log_sums)
     fused = [node for node in graph.nodes if node.op == "call_function" and node.target in TWINS]
     with Edit(editor) as edit:
         if editor.trains:

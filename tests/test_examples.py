@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from examples import embed, enable, explain, export, generate, pipelines, varlen_encoder
+from examples import embed, enable, explain, export, finetune, generate, pipelines, varlen_encoder
 from tests import reference
 from tests.accuracy import assert_accurate
 
@@ -72,6 +72,13 @@ def test_explain_says_what_to_change(capsys):
     explain.main()
     before, after = capsys.readouterr().out.split("\n\n")
     assert "the attention weights are returned: drop output_attentions" in before and "attention      6" in after
+
+
+@pytest.mark.hub
+def test_finetuning_follows_eager(reports):
+    losses = finetune.train(dropout=0.0)
+    assert losses == pytest.approx(finetune.train(fused=False, dropout=0.0), abs=1e-3) and len(losses) == 50
+    assert sum(losses[-10:]) < sum(losses[:10]) / 2 and sum(report.fused["attention"] for report in reports) == 6
 
 
 @pytest.mark.hub

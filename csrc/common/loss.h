@@ -13,6 +13,7 @@ struct LossProblem {
   float* losses;
   Index rows, ignored;
   int classes;
+  bool only_log_sums;  // then the target's logit is not taken away
 };
 
 }  // namespace fusedops

@@ -1,6 +1,5 @@
-// The ops of training that go row by row: the norms' and activations' backward, and the loss.
+// The backward of the norms and the activations, which go row by row and sum over the rows.
 #include "cpu/kernels.h"
-#include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
 #include "ops/dropout.h"
 #include "ops/layer.h"
@@ -91,37 +90,9 @@ Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, Strin
   return {*d_before.tensor, call.or_nothing(d_up), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
 
-Tensor loss(Tensor padded, int64_t classes, Tensor labels, int64_t ignore_index, OptionalTensor row_weights) {
-  Operand logits("logits", padded), target("target", labels), weights("weights", row_weights);
-  const Call call("_linear_loss", logits);
-  call.require(logits.rank() == 2 && logits.tensor->is_contiguous() && classes >= 1 && classes <= logits.size(1) &&
-                   cuda::is_aligned(logits.data, logits.dtype, logits.size(1), cuda::kWidestAccess),
-               "logits must be dense rows of whole 16 bytes that hold the classes");
-  for (const auto& [operand, type] : {std::pair{&target, ScalarType::Long}, {&weights, ScalarType::Float}}) {
-    call.require_on_device(*operand);
-    call.require_shape(*operand, {logits.size(0)});
-    call.require(!*operand || operand->type == type, operand->name, " must be ", type_name(type));
-  }
-  const Operand losses = call.empty({logits.size(0)}, ScalarType::Float);
-  const LossProblem problem = {call.rows(logits),
-                               static_cast<const Index*>(call.rows(target).data),
-                               static_cast<const float*>(call.rows(weights).data),
-                               static_cast<float*>(losses.data),
-                               logits.size(0),
-                               ignore_index,
-                               call.bounded(classes, "the number of classes")};
-  if (!call.on_gpu()) {
-    call.in_parallel(cpu::kernels().loss, problem, problem.rows, classes);
-  } else if (problem.rows > 0) {
-    cuda::loss(problem, call.stream());
-  }
-  return *losses.tensor;
-}
-
 void implement(Library& library) {
   library.impl("_norm_backward", TORCH_BOX(&norm_backward));
   library.impl("_linear_activation_backward", TORCH_BOX(&activation_backward));
-  library.impl("_linear_loss", TORCH_BOX(&loss));
 }
 
 }  // namespace
@@ -140,10 +111,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_linear_activation_backward(Tensor dy, Tensor before, Tensor? up, str activation, bool for_bias, "
       "bool for_up_bias) -> (Tensor, Tensor, Tensor, Tensor)");
-
-  // Each row's cross entropy. With `weights`, the logits become the gradient of the losses' weighted sum.
-  library.def(
-      "_linear_loss(Tensor(a!) logits, int classes, Tensor target, int ignore_index, Tensor? weights) -> Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -182,5 +182,5 @@ def _public(
 library.impl("linear_cross_entropy", _public, "CompositeImplicitAutograd")
 library.impl("_linear_cross_entropy", _in_chunks, "CompositeExplicitAutograd")
 fake("_linear_cross_entropy")(lambda *args: tuple(_empty_results(*args)))
-fake("_linear_loss")(lambda logits, *_: logits.new_empty(len(logits), dtype=torch.float32))
+fake("_linear_loss", "_linear_log_sums")(lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.float32))
 lower_precision_under_autocast("linear_cross_entropy")

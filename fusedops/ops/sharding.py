@@ -27,6 +27,7 @@ def _along(names: str, *axes: int) -> list[Way]:
 
 ROW_AXES = (-2, -3, -4)
 NORM = _along("x residual", *ROW_AXES)
+ELEMENTWISE = _along("x other", -1, *ROW_AXES)
 WAYS = {
     "attention": _along("q k v mask bias", -3, -4),
     "attention_varlen": _along("q k v", -2),
@@ -52,7 +53,7 @@ class Split:
     """How one call is split over each axis of its mesh. Where no way fits, every rank does all the work."""
 
     def __init__(self, ways: Sequence[Way], operands: Mapping[str, Any]) -> None:
-        self.operands = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
+        self.operands: dict[str, Any] = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
         self.mesh = next(x for x in self.operands.values() if is_sharded(x)).device_mesh
         self.ways: list[Way | None] = []
         for index in range(self.mesh.ndim):

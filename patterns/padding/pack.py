@@ -35,7 +35,8 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
         edit.move_to(node)
         if node in readers and packer.takes_loss(node):
             changes += [
-                (node, old, packer.twin(old, axes)) for old, axes in zip(node.args, [(-2,), (-1,)], strict=False)
+                (node, old, packer.twin(old, axes))
+                for old, axes in zip(node.all_input_nodes, [(-2,), (-1,)], strict=False)
             ]
         elif node in readers:
             changes += [
@@ -157,16 +158,14 @@ class Packer:
             return self._aligned_linear(node, *args)
         return self.edit.emit_as(node, *args, **kwargs)
 
-    def _aligned_linear(self, node: Node, x: Node, *parameters: Node | None) -> Node:
+    def _aligned_linear(self, node: Node, x: Any, *parameters: Any) -> Node:
         """Inductor pads a vocabulary to whole vectors itself, but not where it cannot know the number of rows."""
         emit, outputs = self.edit.emit, value(node).shape[-1]
         padded = [
             each and emit(aten.constant_pad_nd.default, each, [0, 0] * (value(each).dim() - 1) + [0, -outputs % VECTOR])
             for each in parameters
         ]
-        return emit(
-            aten.contiguous.default, emit(aten.slice.Tensor, self.edit.emit_as(node, x, *padded), -1, 0, outputs)
-        )
+        return emit(aten.slice.Tensor, self.edit.emit_as(node, x, *padded), -1, 0, outputs)
 
     def _attend(self, node: Node) -> Node:
         """_attention(q, k, v, band, plan(mask))  ->  _packed_attention(q, k, v, offsets, positions, ...)"""

@@ -69,6 +69,7 @@ def samples(device, dtype=torch.float16):
         "_linear_activation_backward": {name: make(3, 5, 32) for name in ("dy", "before", "up")}
         | {"activation": "silu", "for_bias": True, "for_up_bias": False},
         "_linear_loss": {"logits": make(15, 48), "classes": 32, "weights": make(15).float()} | row_loss,
+        "_linear_log_sums": {"logits": make(15, 33)} | row_loss,
         "_linear_cross_entropy": loss | row_loss | {"x": make(15, 64), "row_weights": make(15).float(), "for_x": True},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,

@@ -236,8 +236,7 @@ def v_changed_on_the_way(q, k, v, m):
         ("5 axes", lambda q, k, v, m: sdpa(q[None], k[None], v[None])),
         ("wider type", lambda q, k, v, m: attend(q @ k.mT, v.half())),
         ("changed in place", v_changed_on_the_way),
-        ("dropout", lambda q, k, v, m: sdpa(q, k, v * 0, dropout_p=0.5)),
-        ("dropout", lambda q, k, v, m: dropout((q @ k.mT).softmax(-1), 0.5) @ (v * 0)),
+        ("dropout twice", lambda q, k, v, m: dropout(dropout((q @ k.mT).softmax(-1), 0.5), 0.5) @ (v * 0)),
     ],
 )
 def test_near_misses(inputs, reason, function):

@@ -131,15 +131,6 @@ def test_graph_breaks_lose_no_fusion_and_do_not_warn(inputs):
     assert fusedops.explain(broken, *inputs).fused == {"attention": 0, "norm": 1, "rotary": 0, "linear": 1}
 
 
-def test_a_graph_that_needs_a_gradient_is_left_to_inductor(inputs):
-    x, w = inputs
-    with torch.enable_grad():
-        [y], [message] = warnings_of(torch.compile(block, backend="fusedops"), [x, w.requires_grad_()])
-        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), w) for each in (y, block(x, w))))
-        report = fusedops.explain(block, x, w)
-    assert "needs a gradient" in message and "needs a gradient" in str(report) and not any(report.fused.values())
-
-
 def test_a_fault_in_the_rewrite_leaves_the_graph_whole(inputs, monkeypatch):
     monkeypatch.setattr(patterns.linear, "activation_of", lambda _: 1 / 0)
     with pytest.warns(patterns.driver.RewriteFailed, match="ZeroDivisionError"):

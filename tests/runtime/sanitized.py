@@ -1,6 +1,7 @@
 """A small call of each kernel, with ragged edges everywhere. test_sanitizer.py runs it under compute-sanitizer."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops import _native
@@ -12,6 +13,12 @@ ops = torch.ops.fusedops
 
 def make(*shape, dtype=torch.float16):
     return torch.randn(shape).to("cuda", dtype)
+
+
+def backward(function, *args, **options):
+    args = [x.detach().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+    results = tree_leaves(function(*args, **options))
+    torch.autograd.backward(results, results)
 
 
 def main():
@@ -32,10 +39,18 @@ def main():
             for query_ends, key_ends in [(ends, ends), (ends, bad)]:
                 fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, 131, 131)
             fusedops.attention_varlen(packed, packed, packed, bad, ends, 131, 131)
+            backward(fusedops.attention, q, k, k, mask, causal=True, dropout_p=0.1)
+            backward(fusedops.attention, q, k, k, make(131, 203))
+            for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
+                backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 131, 131)
     many = make(50, 3, 200, 64)
     fusedops.attention(many, many, many)
     for width in (72, 2056, 17001):
-        fusedops.add_layer_norm(make(5, width), make(5, width), make(width), make(width))
+        backward(fusedops.add_layer_norm, make(5, width), make(5, width), make(width), make(width), dropout_p=0.1)
+        ops._linear_activation_backward(make(5, width), make(5, width), make(5, width), "silu", True, True)
+        target = torch.tensor([0, -100, width - 1, width, -1]).cuda()
+        ops._linear_log_sums(make(5, width), target, -100)
+        ops._linear_loss(make(5, 17024), width, target, -100, make(5, dtype=torch.float32))
     for pairs in (16, 5):
         fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
     new, table, caches, slots = make(2, 3, 1, 40), make(1, 1, 1, 16), make(2, 2, 3, 5, 40), torch.tensor([4]).cuda()
@@ -50,6 +65,7 @@ def main():
         x, weight = make(rows, depth), make(columns, depth)
         fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
         fusedops.gated_linear(x, weight, weight)
+        ops._linear_forward(x, weight, None, "silu", weight, None, None)
         ops._sibling_linear(x, weight, make(columns), weight[: 40 + columns % 8], None)
     torch.cuda.synchronize()
     print("finished")

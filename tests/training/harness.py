@@ -46,8 +46,9 @@ def assert_trains_like_eager(actual, model, inputs, autocast=None):
     if not exact["loss"].isfinite():  # in fp64, transformers' eager attention gives NaN for a row with no key
         torch.testing.assert_close(actual, eager)
         return
-    for names in (["loss"], [name for name in exact if name != "loss"]):
-        rounding = torch.finfo(narrow).eps * max(exact[name].abs().max() for name in names)
+    # transformers takes the loss in fp32 whatever the model's type, so the exact one has a rounding step of its own.
+    for names, steps in ((["loss"], 2 if narrow == torch.float32 else 1), (exact.keys() - {"loss"}, 1)):
+        rounding = steps * torch.finfo(narrow).eps * max(exact[name].abs().max() for name in names)
         for name in names:
             ours, theirs = ((each[name] - exact[name]).square().mean().sqrt() for each in (actual, eager))
             assert actual[name].dtype == eager[name].dtype and ours <= 2 * theirs + rounding, (name, ours, theirs)

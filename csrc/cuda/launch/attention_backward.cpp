@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "cuda/launch/attention_tiles.h"
@@ -12,8 +11,6 @@ constexpr Kernel kPrepare = {"attention_backward/prepare.cuh", "fusedops_attenti
 constexpr Kernel kHopper = {"attention_backward/hopper.cuh", "fusedops_attention_backward_hopper"};
 constexpr Kernel kFinish = {"attention_backward/finish.cuh", "fusedops_attention_backward_finish"};
 constexpr Kernel kAmpere = {"attention_backward/ampere.cuh", "fusedops_attention_backward_ampere"};
-
-int knob(const char* name, int otherwise) { return std::getenv(name) ? std::atoi(std::getenv(name)) : otherwise; }
 
 struct Pass {
   Variant variant;
@@ -89,15 +86,9 @@ class Passes {
 
   Pass hopper() const {
     const AttentionTile tile = {128, slot_.queries};
-    const bool direct = knob("T_DIRECT", 0), small = head_dim_ == 64;
-    const int key_stages = knob("T_KS", small && !scales_first(problem_) ? 2 : 1);
-    Variant variant = {kHopper,
-                       3 * kWarpgroupSize,
-                       kHopperSharedBytes,
-                       {{"kKeyStages", key_stages},
-                        {"kQueryStages", knob("T_QS", small ? 2 : 3)},
-                        {"kDirect", direct},
-                        {"kSumsDq", sums_dq_}}};
+    const int key_stages = head_dim_ == kBoxColumns && !scales_first(problem_) ? 2 : 1;  // as shared memory allows
+    Variant variant = {
+        kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {{"kKeyStages", key_stages}, {"kSumsDq", sums_dq_}}};
     describe_scores(variant, problem_, tile, head_dim_, true);
     return {variant, tile, true};
   }
@@ -133,9 +124,17 @@ class Passes {
   bool sums_dq_;
 };
 
+// Each step moves 96 KiB of queries and their sums, which must come from L2. So a group has only as many streams as it
+// takes to even out long and short work, and the groups are of one size, since a small last one would end late.
+int group_streams(const AttentionParams& params, const Card& card) {
+  const int streams = params.schedule.streams, waves = is_uneven(params.problem) ? 2 : 1;
+  return ceil_div(streams, streams / clamped(waves * card.processors / params.schedule.slots, 1, streams));
+}
+
 void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream& stream) {
   const AttentionProblem& problem = params.common.problem;
   HopperBackwardParams hopper = {{}, {}, params};
+  hopper.common.common.schedule.group_streams = group_streams(params.common, stream.card());
   for (int i = 0; i < 2; ++i) {
     hopper.own[i] = map_heads(stream, problem, params.own[i], problem.queries, problem.heads, pass.tile.queries);
     hopper.streamed[i] =
@@ -173,12 +172,6 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
     }
     AttentionSchedule& schedule = params.common.schedule = schedule_for(params.common.problem, pass.tile);
     schedule.counter = counter;
-    // Each step of Hopper's kernel moves 96 KiB of queries and their sums, which must come from L2. So a group has
-    // only as many streams as it takes to even out their longest and shortest work.
-    if (pass.variant.kernel == &kHopper) {
-      const int waves = is_uneven(problem) ? knob("T_L2", 2) : 1;
-      schedule.group_streams = clamped(waves * stream.card().processors / schedule.slots, 1, schedule.streams);
-    }
     if (pass.variant.kernel == &kHopper) {
       launch_hopper(pass, params, stream);
     } else {

@@ -46,7 +46,7 @@ void activation_backward(ActivationGradients problem, const Stream& stream, cons
 
 Variant column_sums_variant();
 
-// The rows of the logits are aligned to 16 bytes, and padded to that.
+// Logits that are overwritten have rows padded to whole 16 bytes.
 Variant loss_variant(const LossProblem& problem);
 void loss(const LossProblem& problem, const Stream& stream);
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 #include <tuple>
 
@@ -42,7 +41,6 @@ Tile tile_for(const LinearGroup& group, const Card& card) {
   };
   constexpr double kSavedByBytes = 1.05;
   const bool is_even = 2 * waves(kShared) <= kSavedByBytes * waves(kPingPong);
-  if (std::getenv("T_PP")) return kPingPong;
   return is_long && is_even && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
 }
 

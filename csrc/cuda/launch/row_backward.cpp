@@ -110,10 +110,9 @@ void activation_backward(ActivationGradients problem, const Stream& stream, cons
 // Long rows get the largest block, so that few enough are in flight to stay in L2.
 Variant loss_variant(const LossProblem& problem) {
   const Dtype dtype = problem.logits.dtype;
-  return {kLoss,
-          problem.classes > 16384 ? 4 * kThreads : kThreads,
-          0,
-          {{"kType", dtype}, {"kVector", kWidestAccess / size_of(dtype)}}};
+  int vector = kWidestAccess / size_of(dtype);
+  while (!is_aligned(problem.logits, vector)) vector /= 2;
+  return {kLoss, problem.classes > 16384 ? 4 * kThreads : kThreads, 0, {{"kType", dtype}, {"kVector", vector}}};
 }
 
 void loss(const LossProblem& problem, const Stream& stream) {

@@ -51,6 +51,7 @@ class Linear(torch.autograd.Function):
             return ()
         x, weight, up_weight, before, up = saved
         for_x, for_weight, for_bias, _none, for_up_weight, for_up_bias, _residual = ctx.needs_input_grad
+        d_up: Any
         if before is None:
             d_before, d_up, d_bias, d_up_bias = dy, None, as_matrix(dy).sum(0) if for_bias else None, None
         else:

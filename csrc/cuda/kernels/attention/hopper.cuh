@@ -31,7 +31,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work(params_.common, [this](const WorkTile& work) { feed(work); });
+    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work) { feed(work); });
     send_queries({Assignment::kStop});
   }
 

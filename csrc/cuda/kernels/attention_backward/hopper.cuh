@@ -17,7 +17,7 @@ namespace fusedops {
 constexpr int kConsumers = 2, kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
 constexpr int kKeys = Config::kTileQ, kQueries = Config::kTileK;
 constexpr int kKeyBoxBytes = kKeys * kBoxRowBytes, kQueryBoxBytes = kQueries * kBoxRowBytes;
-constexpr int kKeyStages = Config::kKeyStages, kQueryStages = Config::kQueryStages, kGradientStages = 2;
+constexpr int kKeyStages = Config::kKeyStages, kQueryStages = 2, kGradientStages = 2;
 constexpr int kFields = Config::kScalesFirst ? QueryTerms::kFields : QueryTerms::kLargest;
 static_assert(kKeys == kConsumers * kWgmmaRows && kQueries * Config::kHeadDim == kDqSlotFloats);
 
@@ -31,7 +31,7 @@ struct Shared {
   unsigned char keys[kKeyStages][2][kBoxes * kKeyBoxBytes];                         // k and v
   unsigned char queries[kQueryStages][2][kBoxes * kQueryBoxBytes];                  // q and d_out
   unsigned char gradients[kGradientStages][kQueries / kBoxColumns * kKeyBoxBytes];  // a row for each key
-  float dq[kConsumerWarps][Config::kDirect ? 4 : kDqWarpFloats];
+  float dq[kConsumerWarps][kDqWarpFloats];
   float terms[kQueryStages][kFields][kQueries];
   Pipeline<kKeyStages> key_pipeline;
   Pipeline<kQueryStages> query_pipeline;
@@ -46,7 +46,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperBackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work(params_.common.common, [this](const WorkTile& work) { feed(work); });
+    take_work</*kClaimsEarly=*/false>(params_.common.common, [this](const WorkTile& work) { feed(work); });
     send_keys({Assignment::kStop});
   }
 
@@ -238,17 +238,12 @@ class Consumer {
     wgmma_commit();
   }
 
-  // Each warp sends its 16 rows out by itself, through a buffer of its own.
+  // Each warp sends its 16 rows out by itself, through a buffer of its own. Atomics from registers were 12% slower.
   FUSEDOPS_INLINE void finish_dq(DqPiece& dq, int slot) {
     pin(dq);
     shared_.gradient_pipeline.release(read_at_);
     read_at_.advance();
     float* sums = params_.terms.dq_sums + Index(slot) * kDqSlotFloats + warp_ * kDqWarpFloats;
-    if constexpr (Config::kDirect) {
-#pragma unroll
-      for (int i = 0; i < kBoxColumns / 2; i += 4) add_four(sums + dq_place(i), dq + i);
-      return;
-    }
     if (lane_index() == 0) tma_wait_for_store_reads<0>();
     __syncwarp();
 #pragma unroll

@@ -15,8 +15,8 @@ FUSEDOPS_INLINE float exponential(float x) {
   return Config::kType == Dtype::kFloat32 ? expf(x) : fast_exp2(x * kLog2E);
 }
 
-// Calls visit(values, column) for each of this thread's runs, with -inf past the last class. A run may reach into the
-// row's padding.
+// Calls visit(values, column) for each of this thread's runs, with -inf past the last class. A run is aligned, and may
+// reach past the row's end.
 template <class Visit>
 FUSEDOPS_INLINE void each_run(const void* row, int classes, Visit visit) {
   constexpr int kInFlight = 4;
@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   reduce<Config::kThreads, 0>(largest, [](float a, float b) { return fmaxf(a, b); });
   sum[0] *= exponential(own - largest[0]);
   reduce<Config::kThreads, 1>(sum, [](float a, float b) { return a + b; });
-  if (threadIdx.x == 0) problem.losses[blockIdx.x] = ignored ? 0.f : largest[0] - chosen + logf(sum[0]);
+  if (threadIdx.x == 0)
+    problem.losses[blockIdx.x] = ignored ? 0.f : largest[0] - (problem.only_log_sums ? 0.f : chosen) + logf(sum[0]);
 
   if (problem.weights == nullptr) return;
   const float weight = problem.weights[blockIdx.x], share = valid ? weight / sum[0] : chosen;

@@ -59,12 +59,6 @@ FUSEDOPS_INLINE void bulk_add(float* destination, u32 source, int bytes) {
       : "memory");
 }
 
-FUSEDOPS_INLINE void add_four(float* destination, const float* values) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "f"(values[0]), "f"(values[1]),
-               "f"(values[2]), "f"(values[3])
-               : "memory");
-}
-
 // Returns once all but this thread's latest kPending stores have finished reading shared memory.
 template <int kPending>
 FUSEDOPS_INLINE void tma_wait_for_store_reads() {
