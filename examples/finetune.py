@@ -13,7 +13,7 @@ from typing import Any
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-STEPS, BATCH, LENGTH = 50, 8, 32
+STEPS, BATCH, LENGTH = 50, 16, 32
 
 
 def make_rows(tokenizer: Any) -> list[dict[str, Any]]:

@@ -82,12 +82,12 @@ def test_activations(make, activation):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(0, 8, 8), (1, 64, 64), (70, 33, 133), (2200, 72, 2056), (2100, 1024, 1032)], ids=str
+    "sizes", [(0, 8, 8), (1, 64, 64), (70, 33, 133), (2200, 72, 2056), (4100, 1024, 1912)], ids=str
 )
 def test_linear_sizes(make, device, sizes):
     rows, inputs, outputs = sizes
     if device == "cpu":
-        rows = min(rows, 200)
+        rows, outputs = min(rows, 200), min(outputs, 300)
     x, weight = make(rows, inputs), make(outputs, inputs, scale=inputs**-0.5)
     check_gradients("linear", x, weight, make(outputs), activation="gelu")
     check_gradients("gated_linear", x, weight, make(outputs, inputs, scale=inputs**-0.5))

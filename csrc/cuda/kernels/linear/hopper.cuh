@@ -145,12 +145,18 @@ class Consumer {
         finish(sums[block], bias, row + tile_row(block) + warp_ * kFragmentRows, column);
       }
     }
+    send_held(-1);
     if (lane_index() == 0) tma_wait_for_store_reads<0>();
   }
 
  private:
   using Sums = Fragment<Config::kTileN>;
   using Bias = u32[kOutputColumns / 8];
+  using Box = u32[kBoxColumns / 4];
+
+  // Nothing hides a shared tile's epilogue, and the two products that training keeps would triple its stores. So they
+  // wait in registers, and leave under the next tile's products.
+  static constexpr bool kHoldsBack = Config::kKeeps && Config::kGated && !Config::kPingPong && !Config::kBias;
 
   FUSEDOPS_INLINE int tile_row(int block) const {
     return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows;
@@ -194,6 +200,7 @@ class Consumer {
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) shared_.pipeline.release<kCluster>(previous);
+      send_held(step);
       previous = at_;
       at_.advance();
     }
@@ -225,33 +232,55 @@ class Consumer {
 #pragma unroll
     for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
       const int first = box / 2, up = first + kOutputColumns / 2;
+      Box own;
       if constexpr (Config::kKeeps) {
-        send(Params::kBefore, row, column + box, [&](int i) { return biased_pair(sums, bias, first + i); });
+        Box& before = kHoldsBack ? held_[box / kBoxColumns] : own;
+        round(before, [&](int i) { return biased_pair(sums, bias, first + i); });
+        if constexpr (!kHoldsBack) send(before, Params::kBefore, row, column + box);
       }
       if constexpr (Config::kKeeps && Config::kGated) {
-        send(Params::kUp, row, column + box, [&](int i) { return float2{sums[up + i], sums[up + i + 1]}; });
+        Box& other = kHoldsBack ? held_[(kOutputColumns + box) / kBoxColumns] : own;
+        round(other, [&](int i) { return float2{sums[up + i], sums[up + i + 1]}; });
+        if constexpr (!kHoldsBack) send(other, Params::kUp, row, column + box);
       }
-      send(part(), row, column + box, [&](int i) { return result_pair(sums, bias, first + i, row, column); });
+      round(own, [&](int i) { return result_pair(sums, bias, first + i, row, column); });
+      send(own, part(), row, column + box);
+    }
+    held_at_ = {row, 0, column};
+  }
+
+  template <class Pair>
+  FUSEDOPS_INLINE static void round(Box& box, Pair pair) {
+#pragma unroll
+    for (int i = 0; i < kBoxColumns / 4; ++i) {
+      const float2 values = pair(2 * i);
+      box[i] = pack<Config::kType>(values.x, values.y);
     }
   }
 
   // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
-  template <class Pair>
-  FUSEDOPS_INLINE void send(int result, int row, int column, Pair pair) {
-    u32 packed[kBoxColumns / 4];
-#pragma unroll
-    for (int i = 0; i < kBoxColumns / 4; ++i) {
-      const float2 values = pair(2 * i);
-      packed[i] = pack<Config::kType>(values.x, values.y);
-    }
+  FUSEDOPS_INLINE void send(const Box& box, int result, int row, int column) {
     const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
     buffer_ ^= 1;
     if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
     __syncwarp();
-    store_box_rows(buffer, packed);
+    store_box_rows(buffer, box);
     fence_async_reads();
     __syncwarp();
     if (lane_index() == 0) tma_store(params_.results[result], buffer, column, row);
+  }
+
+  // Sends the held box whose turn this step is, or with a negative step all of them.
+  FUSEDOPS_INLINE void send_held(int step) {
+    constexpr int kStepsApart = 3;  // a shared tile has at least 16 steps
+    if (!kHoldsBack || held_at_.row < 0) return;
+#pragma unroll
+    for (int box = 0; box < kWeightBoxes; ++box) {
+      if (step >= 0 && step != (box + 1) * kStepsApart) continue;
+      const int offset = box * kBoxColumns;
+      send(held_[box], offset < kOutputColumns ? Params::kBefore : Params::kUp, held_at_.row,
+           held_at_.column + offset % kOutputColumns);
+    }
   }
 
   const Params& params_;
@@ -259,6 +288,8 @@ class Consumer {
   const int index_, warp_;
   Cursor<kStages> at_;
   int buffer_ = 0, part_ = 0;
+  Box held_[kWeightBoxes];
+  TileOrder::Origin held_at_ = {-1};
 };
 
 extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
