@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as partitioner
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusedops import _native, patterns
 from fusedops.options import Options
@@ -28,12 +30,16 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join([_native.source_digest.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
+def _as_list(passes: Any) -> list[Any]:
+    return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
+
+
 class RewritePass(CustomGraphPass):
     """Rewrites one graph of Dynamo's, after any pass that the user had set."""
 
     def __init__(self, root: GraphModule, options: Options, earlier: Any) -> None:
         self.root, self.options = root, options
-        self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
+        self.earlier = _as_list(earlier)
         self.report: Report | None = None
 
     def __call__(self, graph: Graph) -> None:
@@ -51,6 +57,23 @@ class RewritePass(CustomGraphPass):
 
     def __deepcopy__(self, memo: object) -> "RewritePass":
         return self
+
+
+class KeepSeeds(CustomGraphPass):
+    """Under a memory budget the backward would draw dropout's seeds again, and so get other masks."""
+
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = _as_list(earlier)
+
+    def __call__(self, graph: Graph) -> None:
+        for earlier in self.earlier:
+            earlier(graph)
+        for node in graph.nodes:
+            if str(node.target).startswith(("prims.inductor_seeds", "aten.randint")):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def uuid(self) -> str | None:
+        return None if self.earlier else source_digest()
 
 
 class Backend:
@@ -97,6 +120,9 @@ class Backend:
         keys = "unsafe_marked_cacheable_functions"
         names = [f"{function.__module__}.{function.__name__}" for function in FUNCTIONS]
         settings[keys] = current(keys) | dict.fromkeys(["fusedops", *names], rewrite.uuid())
+
+        if partitioner.activation_memory_budget < 1 or partitioner.aggressive_recomputation:
+            settings["joint_custom_post_pass"] = KeepSeeds(current("joint_custom_post_pass"))
 
         if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
             rewrite.report = patterns.rewrite(module, options)

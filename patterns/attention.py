@@ -180,7 +180,7 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
 
     added, seen = scores.settle(), scores.visibility
     plan = _plan(edit, seen, k, rank)
-    biases = [_dense_along_keys(edit, _with_four_axes(edit, bias, rank)) for bias in added] + [None] * (2 - len(added))
+    biases = [_dense_along_keys(edit, _as_bias(edit, bias, rank)) for bias in added] + [None] * (2 - len(added))
     sees_itself = (seen.lowest or 0) <= 0 <= (seen.highest or 0) and (
         seen.lowest is None or statically_known_true(queries <= keys)
     )
@@ -196,9 +196,25 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
     return y
 
 
-def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
+def _unexpanded(node: Node) -> Node:
     while calls(node, aten.expand, aten.contiguous, aten.clone) and not is_written(node, first(node)):
         node = first(node)
+    return node
+
+
+def _as_bias(edit: Edit, node: Node, rank: int) -> Node:
+    """In training an input is saved as it came. Autograd would not notice its caller write to a view of it."""
+    if (
+        edit.trains
+        and _unexpanded(node).op == "placeholder"
+        and value(_unexpanded(node)).dim() in (1, 2, 3 if rank == 4 else 2)
+    ):
+        return _unexpanded(node)
+    return _with_four_axes(edit, node, rank)
+
+
+def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
+    node = _unexpanded(node)
     while value(node).dim() < 4:
         node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank == 3 else 0)
     return node

@@ -26,7 +26,7 @@ from fusedops.patterns.nodes import (
 )
 from fusedops.patterns.recorder import KEPT_META, MODES
 from fusedops.patterns.refusal import NoMatch, Refusal, require
-from fusedops.patterns.writes import Writes, erase_unused, is_pure
+from fusedops.patterns.writes import Writes, erase_unused, is_pure, storages
 
 
 class Editor:
@@ -37,6 +37,7 @@ class Editor:
         self.packs = packs  # whether the padding will be skipped
         self.writes = Writes(graph)
         self.writes.mark(graph)
+        self.input_storages = set().union(*map(storages, graph.find_nodes(op="placeholder")))
         self.shared: dict[Any, Node] = {}
         self.sizes = size_nodes(graph)
         values = (node.meta.get("val") for node in graph.nodes)
@@ -181,6 +182,7 @@ class Edit:
         if shared and not dying.issuperset(private):
             raise Refusal(shared.reason, shared.advice)
         require(not self._crosses_no_grad(results), "it crosses the edge of a no_grad block")
+        require(not self._saves_a_written_input(), "its backward would read an input that is changed in place")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
 
         fitted = {old: self._fit(old, new) for old, new in results.items()}
@@ -210,6 +212,20 @@ class Edit:
         tracked = (node for node in self._replaced(results) if "tracked" in node.meta)
         mode = self._last.meta.get("grad_enabled")
         return self._editor.cuts_gradients and any(node.meta["grad_enabled"] != mode for node in tracked)
+
+    def _saves_a_written_input(self) -> bool:
+        """A copy would not help there: Inductor drops it, and saves the input itself."""
+        fused = (node for node in self._emitted if getattr(node.target, "namespace", "") == "fusedops")
+        written = (
+            operand
+            for node in fused
+            for operand in node.all_input_nodes
+            if self.trains and self._is_overwritten(operand)
+        )
+        return any(storages(operand) & self._editor.input_storages for operand in written)
+
+    def _is_overwritten(self, node: Node) -> bool:
+        return self._editor.writes.between(node, self._last, self._editor.graph.output_node())
 
     def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
         """The new nodes read everything at the end of the match, where the old ones read it along the way."""

@@ -138,6 +138,12 @@ class Scores:
     def _filled(self, biases: list[Node], hiding: Hiding) -> Node:
         """The one bias that stands for these and the fill after them."""
         require(hiding.fill <= LOW_ADDEND, "it fills with a finite value beside another mask", "fill with -inf")
+        passes_none = hiding.fill == -math.inf or not self.edit.trains
+        require(
+            passes_none,
+            "it fills with a finite value beside another mask, where a bias would pass a gradient",
+            "fill with -inf",
+        )
         total = self.edit.emit_once(aten.to.dtype, hiding.mask, torch.float32)
         total = self.edit.emit_once(aten.zeros_like.default, total)
         for bias in biases:

@@ -13,7 +13,17 @@ struct LossProblem {
   float* losses;
   Index rows, ignored;
   int classes;
-  bool only_log_sums;  // then the target's logit is not taken away
+  bool only_log_sums;  // `losses` then gets two numbers a row: the largest logit, and the rest of the log-sum-exp
+
+  FUSEDOPS_INLINE void store(Index row, float largest, float rest, float chosen) const {
+    const bool counts = targets[row] != ignored;
+    if (only_log_sums) {
+      losses[2 * row] = counts ? largest : 0.f;
+      losses[2 * row + 1] = counts ? rest : 0.f;
+    } else {
+      losses[row] = counts ? largest - chosen + rest : 0.f;
+    }
+  }
 };
 
 }  // namespace fusedops

@@ -33,7 +33,7 @@ inline void loss_of_row(const LossProblem& problem, Index row) {
     for (int i = 0; i < count; i += kLanes) own += exp2((load(values + i) - largest) * kLog2E);
     sum += sum_of(own);
   });
-  problem.losses[row] = ignored ? 0.f : double(largest) - (problem.only_log_sums ? 0.f : chosen) + __builtin_log(sum);
+  problem.store(row, largest, __builtin_log(sum), chosen);
 
   if (problem.weights == nullptr) return;
   const float weight = problem.weights[row], share = chosen == chosen ? weight / sum : chosen;

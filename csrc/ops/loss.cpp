@@ -15,7 +15,8 @@ Tensor run(const Call& call, Operand& logits, Index classes, Operand target, Ind
     call.require_shape(*operand, {logits.size(0)});
     call.require(!*operand || operand->type == type, operand->name, " must be ", type_name(type));
   }
-  const Operand losses = call.empty({logits.size(0)}, ScalarType::Float);
+  const Operand losses =
+      call.empty(only_log_sums ? Shape{logits.size(0), 2} : Shape{logits.size(0)}, ScalarType::Float);
   const LossProblem problem = {call.rows(logits),
                                static_cast<const Index*>(call.rows(target).data),
                                static_cast<const float*>(call.rows(weights).data),
@@ -59,7 +60,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_linear_loss(Tensor(a!) logits, int classes, Tensor target, int ignore_index, Tensor? weights) -> Tensor");
 
-  // Each row's log-sum-exp, or 0 for a row that is ignored, and so is not read.
+  // Each row's log-sum-exp as two terms, the largest logit and the rest. An ignored row is not read, and gives zeros.
   library.def("_linear_log_sums(Tensor logits, Tensor target, int ignore_index) -> Tensor");
 }
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusedops.ops.backward.autograd import first_derivative, needs_gradient
+from fusedops.ops.backward.autograd import first_derivative, needs_gradient, refuse_transforms
 from fusedops.ops.backward.linear import as_matrix
 from fusedops.ops.registry import TYPE_NUMBERS, fake, library, lower_precision_under_autocast, ops, require_one_device
 from fusedops.ops.sharding import call_on_shards, has_shards
@@ -92,6 +92,7 @@ def _empty_results(x: Tensor, weight: Tensor, _bias: Any, _target: Tensor, _igno
     return [x.new_empty(x.shape[0], dtype=torch.float32), *gradients]
 
 
+@torch.no_grad()
 def _in_chunks(
     x: Tensor,
     weight: Tensor,
@@ -169,6 +170,7 @@ def _public(
         return call_on_shards(ops.linear_cross_entropy.default, x, weight, target, bias, ignore_index, reduction)
     _require(reduction in ("mean", "sum", "none"), f"reduction is {reduction!r}, but must be mean, sum or none")
     _check(x, weight, target, bias)
+    refuse_transforms("linear_cross_entropy", (x, weight, bias))
     args = as_matrix(x), weight, bias, target.reshape(-1), ignore_index
     count = (target != ignore_index).sum() if reduction == "mean" else target.new_ones(())
     if not needs_gradient(x, weight, bias):
@@ -182,5 +184,6 @@ def _public(
 library.impl("linear_cross_entropy", _public, "CompositeImplicitAutograd")
 library.impl("_linear_cross_entropy", _in_chunks, "CompositeExplicitAutograd")
 fake("_linear_cross_entropy")(lambda *args: tuple(_empty_results(*args)))
-fake("_linear_loss", "_linear_log_sums")(lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.float32))
+fake("_linear_loss")(lambda logits, *_: logits.new_empty(logits.shape[0], dtype=torch.float32))
+fake("_linear_log_sums")(lambda logits, *_: logits.new_empty(logits.shape[0], 2, dtype=torch.float32))
 lower_precision_under_autocast("linear_cross_entropy")

@@ -14,7 +14,7 @@ from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, plan
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
 from fusedops.patterns.refusal import Refusal
-from fusedops.patterns.writes import has_dropout
+from fusedops.patterns.writes import has_dropout, is_pure
 
 VECTOR = 8  # 16-bit elements. cuBLAS runs at a third of its speed on rows that are not whole vectors.
 
@@ -28,6 +28,7 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     reach.follow(graph)
 
     edit.move_to(attentions[0])
+    reach.also_kept += filter(None, (_labelled_rows(edit, reader, reach) for reader in reach.readers))
     packer = Packer(edit, reach, KeptRows(edit, attentions[0].args[1], padding, reach.also_kept), padding)  # type: ignore[arg-type]
     changes = []
     readers = dict.fromkeys([*reach.readers, graph.output_node()])
@@ -48,6 +49,28 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
         reader.replace_input_with(old, new)
     edit.erase_unused()
     return len(attentions)
+
+
+def _labelled_rows(edit: Edit, loss: Node, reach: Reach) -> Flags | None:
+    """The rows whose labels a loss does not ignore, if they can be worked out before the first attention."""
+    if not calls(loss, aten.cross_entropy_loss, ops.linear_cross_entropy) or reach.packed.get(first(loss)) != (-2,):
+        return None
+    named, start = arguments(loss), next(iter(reach.attentions))
+    late, pending = set(), [named["target"]]
+    while pending:
+        if (node := pending.pop()) >= start and node not in late:
+            late.add(node)
+            pending += node.all_input_nodes
+    movable = (
+        not has_tensors(node) or (is_pure(node) and not is_written(node, *node.all_input_nodes)) for node in late
+    )
+    if start in late or value(named["target"]).dim() != 1 or not all(movable) or any(map(has_dropout, late)):
+        return None
+    early: dict[Node, Node] = {}
+    for node in sorted(late):
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: early.get(operand, operand))
+        early[node] = edit.emit(node.target, *args, **kwargs)
+    return Flags(edit.emit(aten.ne.Scalar, early.get(named["target"], named["target"]), named["ignore_index"]), True)
 
 
 def _require_a_key_for_each_query(attention: Node, padding: Flags) -> None:

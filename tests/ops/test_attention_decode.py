@@ -8,7 +8,6 @@ import torch
 
 import fusedops
 from tests.accuracy import check_op
-from tests.ops.test_attention import qkv  # noqa: F401
 from tests.tensors import LAYOUTS, random
 
 check = partial(check_op, "attention")

@@ -88,6 +88,17 @@ def test_it_holds_an_eighth_of_the_logits_and_skips_ignored_rows():
     assert (seen.rows, seen.largest) == (16384, 16384 * 512 // 8)
 
 
+def test_an_exported_loss_runs_after_its_decomposition():
+    class Head(torch.nn.Linear):
+        def forward(self, x, target):
+            return torch.nn.functional.cross_entropy(super().forward(x), target)
+
+    head, args = Head(8, 50), (torch.randn(9, 8), torch.randint(50, (9,)))
+    program = fusedops.rewrite(torch.export.export(head, args)).run_decompositions()
+    assert "_linear_cross_entropy" in str(program.graph)
+    torch.testing.assert_close(program.module()(*args), head(*args))
+
+
 @pytest.mark.parametrize("stray", [-1, 1003])
 def test_a_target_out_of_range_is_named(inputs, stray):
     x, weight, target, _ = inputs(9)

@@ -152,6 +152,28 @@ def test_a_second_derivative_is_an_error(name):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_forward_mode_and_torch_func_are_errors(name):
+    sample = samples("cpu", torch.float32)[name]
+    key, x = next(iter(sample.items()))
+
+    def total(x):
+        return tree_leaves(getattr(fusedops, name)(**sample | {key: x}))[0].sum()
+
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(total, (x,), (x,))
+    with pytest.raises(NotImplementedError, match=r"no gradient under torch\.func"):
+        torch.func.grad(total)(x)
+
+
+def test_a_backward_inside_autocast_keeps_its_forwards_types():
+    a, b = torch.randn(2, 3, 8, 8, requires_grad=True)
+    y = fusedops.matmul(a, b, activation="gelu").sum()
+    expected = torch.autograd.grad(y, a, retain_graph=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.autograd.grad(y, a), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_autocast_gives_fp32_inputs_fp32_gradients(device, name):
     sample = samples(device, torch.float32)[name]
     with torch.autocast(device, torch.float16):

@@ -26,6 +26,7 @@ def test_narrower_instruction_sets(name):
     chosen = python("-c", "import fusedops; print(fusedops._native.cpu_instruction_set())", FUSEDOPS_CPU=name)
     assert chosen.stdout == f"{name}\n"
     selection = "test_properties or 12-1100 or 16_bit or value_by_value or infinity or softcap or constant_row"
+    selection += " or (fp32 and (recovered_mask or test_activations or test_reductions))"
     result = python("-m", "pytest", "tests/ops", "-q", "-m", "not gpu", "-k", selection, FUSEDOPS_CPU=name)
     assert result.returncode == 0, result.stdout[-3000:]
 

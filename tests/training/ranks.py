@@ -143,7 +143,6 @@ def whole_dtensors(mesh):
 if __name__ == "__main__":
     warnings.simplefilter("error", RewriteFailed)
     dist.init_process_group("gloo")
-    for case in sys.argv[1:]:
-        torch.manual_seed(0)
-        globals()[case](init_device_mesh("cpu", (2,)))
+    torch.manual_seed(0)
+    globals()[sys.argv[1]](init_device_mesh("cpu", (2,)))
     dist.destroy_process_group()

@@ -66,14 +66,15 @@ class Block(torch.nn.Module):
         )
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_compiled_dropout_is_fresh_and_its_backward_has_the_forwards_masks(device, checkpointed):
+@pytest.mark.parametrize(("checkpointed", "budget"), [(False, 1.0), (True, 1.0), (False, 0.1)])
+def test_compiled_dropout_is_fresh_and_its_backward_has_the_forwards_masks(device, checkpointed, budget):
     x = torch.randn(2, 2, 40, 32, device=device, requires_grad=True)
     compiled = torch.compile(Block(checkpointed).to(device), backend="fusedops", fullgraph=True)
 
     def loss(x, seed=0):
         torch.manual_seed(seed)
-        return compiled(x).double().sum()
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            return compiled(x).double().sum()
 
     [gradient] = torch.autograd.grad(loss(x), x)
     move = gradient / gradient.square().sum()
@@ -93,6 +94,14 @@ def test_dropout_is_fresh_at_each_replay(device):
     for _ in range(6):
         sums.add(torch.autograd.grad(compiled(x).sum(), x)[0].sum().item())
     assert len(sums) == 6 and not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_bias_that_the_caller_overwrites_before_the_backward_is_an_error(device):
+    q, bias = torch.randn(2, 2, 40, 16, device=device, requires_grad=True), torch.randn(40, 40, device=device)
+    y = torch.compile(lambda q, bias: (q @ q.mT + bias).softmax(-1) @ q, backend="fusedops")(q, bias)
+    bias.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_fp16_with_a_gradient_scaler(device):

@@ -60,6 +60,15 @@ def test_skip_padding(device, name):
     assert backend.report.packed == LAYERS
 
 
+@pytest.mark.parametrize(("name", "only_the_loss"), [("bert", False), ("llama", True)])
+def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
+    model, inputs = labelled(name, device)
+    inputs["labels"] = inputs["input_ids"]
+    wanted = with_head(name) | {"linear": with_head(name)["linear"] + only_the_loss}
+    function = (lambda **inputs: model(**inputs).loss) if only_the_loss else None
+    assert check(model, inputs, wanted, function=function, dynamic=True, skip_padding=True).report.packed == LAYERS
+
+
 def test_padding_that_cannot_be_skipped_keeps_its_gradients(device):
     model, inputs = labelled("llama", device, attn_implementation="eager")
     backend = Rewritten(skip_padding=True)

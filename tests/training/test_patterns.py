@@ -213,3 +213,31 @@ def test_a_dropout_that_is_read_elsewhere_is_drawn_once(make):
     torch.testing.assert_close(y, F.layer_norm(dropped + residual, [32]))
     assert backend.report.fused["norm"] == 1 and not torch.equal(dropped, other)
     assert math.isclose((dropped == 0).float().mean(), 0.5, abs_tol=0.07)
+
+
+def test_a_finite_fill_beside_another_mask_is_left_alone(make, device):
+    def attend(q, k, v, real):
+        causal = torch.ones(40, 40, dtype=torch.bool, device=device).tril()
+        return (q @ k.mT).masked_fill(~real, -3e38).masked_fill(~causal, -math.inf).softmax(-1) @ v
+
+    check(attend, *make(3, 2, 40, 16), torch.arange(40, device=device) > 9, skipped="would pass a gradient")
+
+
+def test_a_bias_that_the_graph_then_overwrites_is_left_alone(make):
+    def attend(q, k, v, bias):
+        y = (q @ k.mT + bias).softmax(-1) @ v
+        bias.mul_(3)
+        return y
+
+    backend = Rewritten()
+    torch.compile(attend, backend=backend)(*make(3, 2, 2, 40, 16).requires_grad_(), make(40, 40))
+    assert "an input that is changed in place" in str(backend.report) and not backend.report.fused["attention"]
+
+
+def test_logits_that_are_all_masked_keep_their_loss(head):
+    def both(x, weight, bias, target):
+        logits = F.linear(F.gelu(F.linear(x, weight[:16])), weight, bias).flatten(0, 1)
+        logits = logits.masked_fill(torch.arange(90, device=x.device)[:, None] < 9, -1e9)
+        return logits[9:], F.cross_entropy(logits, target.flatten())
+
+    assert "train_cross_entropy" in str(check(both, *head, linear=1).graphs[0])

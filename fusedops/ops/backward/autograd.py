@@ -4,12 +4,13 @@ A public op turns to a function here when it needs a gradient. A private op does
 more than its call. Each has a twin instead, a function with its signature, which the rewrite puts in training graphs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedops.ops.registry import library, ops
 from fusedops.ops.sharding import call_on_shards, has_shards
@@ -21,6 +22,16 @@ SEEDS = 2**62
 
 def needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
+def refuse_transforms(name: str, args: Sequence[Any]) -> None:
+    """Forward-mode AD would otherwise get a tangent of zeros."""
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in args if isinstance(x, Tensor)
+    ):
+        raise NotImplementedError(f"fusedops.{name} has no forward-mode derivative")
+    if torch._C._are_functorch_transforms_active() and needs_gradient(*args):
+        raise NotImplementedError(f"fusedops.{name} has no gradient under torch.func: use backward() or autograd.grad")
 
 
 def draw_seed(like: Tensor, dropout_p: float) -> Tensor | None:
@@ -40,6 +51,7 @@ def gradient_of(name: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         def kernel(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+            refuse_transforms(name, args)
             if keys.has(torch._C.DispatchKey.Python) and has_shards(args):
                 return call_on_shards(op, *args, *defaults[len(args) :])
             if needs_gradient(*args) or any(0 < p <= 1 for p in args[rate : rate + 1]):
@@ -88,7 +100,7 @@ def first_derivative(backward: Function) -> Function:
 
     def checked(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableAutocast():
             results = backward(ctx, saved, *gradients)
         if torch.is_grad_enabled():
             results = [x if x is None else _NoSecondDerivative.apply(x, *saved, *gradients) for x in results]

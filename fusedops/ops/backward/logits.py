@@ -15,15 +15,17 @@ class _RowLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
         log_sums, counted = ops._linear_log_sums.default(logits, target, ignore_index), target != ignore_index
-        ctx.save_for_backward(logits, *(each[:, None] for each in (target, log_sums, counted)))
-        return torch.where(counted, log_sums - logits.gather(1, (target * counted)[:, None])[:, 0], 0)
+        ctx.save_for_backward(logits, *(each[:, None] for each in (target, counted)), log_sums)
+        chosen = logits.gather(1, (target * counted)[:, None])[:, 0]
+        return torch.where(counted, log_sums[:, 0] - chosen + log_sums[:, 1], 0)
 
     @staticmethod
     @first_derivative
     def backward(ctx: Any, saved: Any, outer: Tensor) -> list[Tensor]:
-        logits, target, log_sums, counted = saved
+        logits, target, counted, log_sums = saved
+        weights = (logits - log_sums[:, :1] - log_sums[:, 1:]).exp()
         chosen = torch.arange(logits.shape[1], device=logits.device) == target
-        return [torch.where(counted, ((logits - log_sums).exp() - chosen.float()) * outer[:, None], 0).to(logits.dtype)]
+        return [torch.where(counted, (weights - chosen.float()) * outer[:, None], 0).to(logits.dtype)]
 
 
 def train_cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:

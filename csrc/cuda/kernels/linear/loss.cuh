@@ -59,8 +59,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   reduce<Config::kThreads, 0>(largest, [](float a, float b) { return fmaxf(a, b); });
   sum[0] *= exponential(own - largest[0]);
   reduce<Config::kThreads, 1>(sum, [](float a, float b) { return a + b; });
-  if (threadIdx.x == 0)
-    problem.losses[blockIdx.x] = ignored ? 0.f : largest[0] - (problem.only_log_sums ? 0.f : chosen) + logf(sum[0]);
+  if (threadIdx.x == 0) problem.store(blockIdx.x, largest[0], logf(sum[0]), chosen);
 
   if (problem.weights == nullptr) return;
   const float weight = problem.weights[blockIdx.x], share = valid ? weight / sum[0] : chosen;
