@@ -145,7 +145,7 @@ class Consumer {
         finish(sums[block], bias, row + tile_row(block) + warp_ * kFragmentRows, column);
       }
     }
-    send_held(-1);
+    if constexpr (kHoldsBack) send_held(-1);
     if (lane_index() == 0) tma_wait_for_store_reads<0>();
   }
 
@@ -200,7 +200,7 @@ class Consumer {
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) shared_.pipeline.release<kCluster>(previous);
-      send_held(step);
+      if constexpr (kHoldsBack) send_held(step);
       previous = at_;
       at_.advance();
     }
@@ -273,7 +273,7 @@ class Consumer {
   // Sends the held box whose turn this step is, or with a negative step all of them.
   FUSEDOPS_INLINE void send_held(int step) {
     constexpr int kStepsApart = 3;  // a shared tile has at least 16 steps
-    if (!kHoldsBack || held_at_.row < 0) return;
+    if (held_at_.row < 0) return;
 #pragma unroll
     for (int box = 0; box < kWeightBoxes; ++box) {
       if (step >= 0 && step != (box + 1) * kStepsApart) continue;
