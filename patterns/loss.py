@@ -20,6 +20,7 @@ from fusedops.patterns.nodes import (
     number,
     number_of,
     same,
+    same_shape,
     sole_user,
     value,
 )
@@ -68,9 +69,17 @@ def take_log_sums(edit: Edit, loss: Node) -> None:
     """cross_entropy(logits, target)  ->  train_cross_entropy(logits, target), over a vocabulary"""
     logits, target = first(loss), arguments(loss)["target"]
     expect(value(logits).dim() == 2 and not value(target).is_floating_point() and _is_plain(loss))
-    expect(number_of(value(logits).shape[1]) >= LEAST_VOCABULARY and not is_written(logits, before_widening(logits)))
+    expect(number_of(value(logits).shape[1]) >= LEAST_VOCABULARY)
     edit.start(loss)
-    edit.replace({loss: edit.emit(train_cross_entropy, before_widening(logits), *_labels(edit, loss))})
+    narrow = before_widening(logits)
+    while calls(narrow, *RESHAPES):
+        narrow = before_widening(first(narrow))
+    expect(not is_written(logits, narrow))
+    if value(narrow).dtype == value(logits).dtype:
+        narrow = logits
+    elif not same_shape(value(narrow).shape, value(logits).shape):
+        narrow = edit.emit(aten.reshape.default, narrow, [-1, number_of(value(logits).shape[1])])
+    edit.replace({loss: edit.emit(train_cross_entropy, narrow, *_labels(edit, loss))})
 
 
 def _is_plain(loss: Node) -> bool:

@@ -18,5 +18,6 @@ def test_compute_sanitizer_finds_nothing(tool):
     result = subprocess.run(
         command + program, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
-    assert result.returncode == 0 and "finished" in result.stdout, result.stdout[:4000] + result.stderr[-2000:]
-    assert "0 errors" in result.stdout and "Warning" not in result.stdout, result.stdout[:4000]
+    findings = "\n".join(line for line in result.stdout.splitlines() if " and Read access" not in line)[:4000]
+    assert result.returncode == 0 and "finished" in result.stdout, findings + result.stderr[-2000:]
+    assert "0 errors" in result.stdout and "Warning" not in result.stdout, findings

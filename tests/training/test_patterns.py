@@ -203,6 +203,16 @@ def test_logits_that_are_returned_are_kept(head, reduction):
     assert "train_cross_entropy" in str(backend.graphs[0]) and not backend.calls("linear_cross_entropy")
 
 
+def test_kept_logits_are_read_in_their_own_type(head):
+    def both(x, weight, bias, target):
+        logits = F.linear(F.gelu(F.linear(x, weight[:16])), weight, bias)
+        return logits, F.cross_entropy(wide(logits).view(-1, 2100), target.flatten(), reduction="none")
+
+    [graph] = check(both, *(x.half() for x in head[:3]), head[3], linear=1).graphs
+    [loss] = [node for node in graph.nodes if "train_cross_entropy" in node.name]
+    assert loss.args[0].meta["val"].dtype == torch.float16
+
+
 def test_a_dropout_that_is_read_elsewhere_is_drawn_once(make):
     def block(x, residual):
         dropped = F.dropout(x, 0.5)

@@ -97,7 +97,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add_backward(narrow, 64, true, packed);
   add_backward(narrow, 32, false, dropping);
   add_backward(narrow, 96, false, everything);
-  add_backward(narrow, 256, false, plain);
+  add_backward(narrow, 224, false, plain);
   add_backward(kFloat, 256, false, packed);
 
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});

@@ -209,7 +209,7 @@ class Consumer {
     pin(dv);
     pin(weights);
     pin(d_scores);
-    shared_.query_pipeline.release(queries_at_);
+    shared_.query_pipeline.release_by_lane(queries_at_);
     queries_at_.advance();
     return notice;
   }
@@ -278,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (threadIdx.x == 0) {
     shared.key_pipeline.init(kConsumerWarps);
-    shared.query_pipeline.init(kConsumerWarps);
+    shared.query_pipeline.init(kConsumerWarps * kWarpSize);
     shared.gradient_pipeline.init(kConsumerWarps, kConsumerWarps);
     fence_barrier_init();
   }

@@ -21,11 +21,11 @@ struct Cursor {
 template <int kStages>
 class Pipeline {
  public:
-  FUSEDOPS_INLINE void init(int reading_warps, int writers = 1) {
+  FUSEDOPS_INLINE void init(int readers, int writers = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(writers);
-      empty_[stage].init(reading_warps);
+      empty_[stage].init(readers);
     }
   }
 
@@ -55,6 +55,9 @@ class Pipeline {
       if (lane_index() < kBlocks) empty_[at.stage()].arrive_in_block(lane_index());
     }
   }
+
+  // For a stage that every lane reads with loads of its own. Its readers are then counted in threads, not in warps.
+  FUSEDOPS_INLINE void release_by_lane(Cursor<kStages> at) { empty_[at.stage()].arrive(); }
 
  private:
   Barrier full_[kStages], empty_[kStages];

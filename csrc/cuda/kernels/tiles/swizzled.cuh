@@ -32,8 +32,9 @@ struct SwizzledTile {
   template <int kThreads>
   FUSEDOPS_INLINE void fill(const char* source, Index stride_bytes, int rows, int row_bytes) const {
     constexpr int kRowsAtOnce = kThreads / kPeriod;
-    static_assert(kRows % kRowsAtOnce == 0);
+    static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce);
     const int row = threadIdx.x / kPeriod, chunk = threadIdx.x % kPeriod;
+    if (kRows < kRowsAtOnce && row >= kRows) return;
     source += row * stride_bytes + chunk * kChunkBytes;
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce, source += kRowsAtOnce * stride_bytes) {
