@@ -86,7 +86,8 @@ def _release(model: Any) -> None:
 
 
 def _training_round(step: Callable[[], Any], model: Any) -> float:
-    step()
+    """The first round refills torch's memory pool, and ends with the card idle."""
+    round_milliseconds(step, model.device)
     milliseconds = round_milliseconds(step, model.device)
     _release(model)
     return milliseconds

@@ -53,6 +53,11 @@ SLOW = (
     r"test_a_model_compiled_in_place_fuses_its_prefill_and_its_steps\[.*mistral",
     r"test_bf16_logits_for_the_same_prefix\[.*(qwen3|mistral|gemma2)",
     r"test_fifty_shapes.*mistral",
+    r"test_models.py::test_family\[cpu-(roberta|xlm-roberta|distilbert|mistral|gpt_neox|whisper|gpt2-sdpa-[ab]|qwen3-sdpa-[ab])",
+    r"test_(attention_backward|row_backward|dropout|loss).py::.*\[cpu-fp16",
+    r"test_attention_backward.py::test_(boolean_masks|more_work|uneven_lengths).*\[cpu-bf16",
+    r"hot_spill\[(86|89|100|120)-attention_backward_ampere-12\]|hot_spill\[(89|100)-attention_backward_ampere-13",
+    r"test_trainer\[cpu-compile|test_fp16_with_a_gradient_scaler|test_finetuning_follows_eager",
     r"test_the_default_model_and_text|test_aot_inductor",
 )
 
