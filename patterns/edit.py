@@ -43,7 +43,8 @@ class Editor:
         values = (node.meta.get("val") for node in graph.nodes)
         self.fake_mode = next((tensor.fake_mode for tensor in values if isinstance(tensor, FakeTensor)), None)
         self.trains = trains(graph)
-        self.cuts_gradients = self.trains and any(map(cuts_gradient, graph.nodes))
+        records_gradients = any(node.meta.get("grad_enabled") for node in graph.nodes)
+        self.cuts_gradients = records_gradients and any(map(cuts_gradient, graph.nodes))
 
     def join(self, anchors: Sequence[Any], pattern: Callable[["Edit", Node], None]) -> None:
         """Tries the pattern at each call of the anchors. Where it does not apply, there is nothing to report."""

@@ -22,7 +22,7 @@ static_assert(kBlocks == 1);
 constexpr bool kCorrects = !Config::kMakesFirst && !Config::kMakesSecond;
 using Product = Products<Config::kType>;
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     fusedops_attention_backward_ampere(const __grid_constant__ BackwardParams params) {
   wait_for_previous_kernel();
   const AttentionProblem& problem = params.common.problem;
