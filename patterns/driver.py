@@ -21,11 +21,24 @@ from torch.fx import GraphModule, Node
 
 from fusedops.ops.registry import ops
 from fusedops.options import Options
-from fusedops.patterns import attention, cache, head_norm, linear, loss, norm, plain_linear, rotary, training
+from fusedops.patterns import (
+    attention,
+    cache,
+    epilogues,
+    head_norm,
+    linear,
+    loss,
+    norm,
+    patches,
+    plain_linear,
+    rotary,
+    training,
+)
 from fusedops.patterns.canonical import canonicalise
-from fusedops.patterns.edit import Edit, Editor
+from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit, Editor
 from fusedops.patterns.exported import Exported
-from fusedops.patterns.nodes import aten, may_guard
+from fusedops.patterns.layout import refresh_aliases
+from fusedops.patterns.nodes import aten, calls, may_guard
 from fusedops.patterns.padding import skip_padding
 from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.retrace import Retraced
@@ -44,7 +57,9 @@ PATTERNS: dict[str, Mapping[Any, Pattern]] = {
 
 # Once the families are fused, their ops take in more of their neighbours. A join changes no count, and one that does
 # not apply is no near miss. Each names the family that allows it.
-JOINS: list[tuple[str, tuple[Any, ...], Pattern]] = [
+Join = tuple[str, tuple[Any, ...], Pattern]
+JOINS: list[Join] = [
+    ("linear", (aten.conv2d,), patches.patches_as_rows),
     ("rotary", (ops._rotary,), head_norm.join_head_norm),
     ("norm", (ops._norm, ops._add_norm), norm.narrow_result),
     ("linear", (aten.linear,), plain_linear.join_siblings),
@@ -52,6 +67,11 @@ JOINS: list[tuple[str, tuple[Any, ...], Pattern]] = [
     ("linear", (ops._add_norm,), plain_linear.split_add_norm),
     ("linear", (ops._norm,), plain_linear.join_input_norm),
     ("rotary", (ops._rotary,), cache.join_cache_update),
+]
+# These come after the padding is skipped, which so needs no rules for what they make.
+LATE_JOINS: list[Join] = [
+    ("linear", (ops._rotary,), epilogues.join_rotary),
+    ("linear", (ops._norm, ops._add_norm), epilogues.join_residual),
 ]
 DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings)
 
@@ -68,11 +88,7 @@ def rewrite(module: GraphModule, options: Options, keep: bool = True) -> Report:
 def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Options, keep: bool = True) -> Report:
     """The work is done on a copy in ATen, so that a failure leaves the original whole."""
     try:
-        copy, report = _rewritten(make_copy(), options)
-        if options.skip_padding and not report.packed and copy.trains:  # the masks were read as if it would be packed
-            reasons = [miss for miss in report.skipped if miss.family == PADDING]
-            copy, report = _rewritten(make_copy(), replace(options, skip_padding=False))
-            report.skipped += reasons
+        copy, report = _rewritten(make_copy, options)
     except Refusal as refusal:
         return Report(skipped=[NearMiss("graph", refusal.reason, refusal.advice)])
     except Exception as error:
@@ -91,25 +107,47 @@ def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Optio
     return report
 
 
-def _rewritten(copy: Retraced | Exported, options: Options) -> tuple[Retraced | Exported, Report]:
-    report = Report()
+def _rewritten(
+    make_copy: Callable[[], Retraced | Exported], options: Options, padded: frozenset[str] = frozenset()
+) -> tuple[Retraced | Exported, Report]:
+    """`padded` names the anchors of attentions that are known to keep their padding."""
+    copy, report = make_copy(), Report()
     for module in copy.modules:
-        report.add(_fuse(module, options))
+        report.add(_fuse(module, options, padded))
     if options.skip_padding and any(report.fused.values()):
         _skip_padding(copy, report)
+
+    # An attention that counted on being packed, and is not, would give a wrong gradient.
+    attentions = (node for module in copy.modules for node in module.graph.nodes if calls(node, ops._attention))
+    if mistaken := {node.meta[COUNTS_ON_PACKING] for node in attentions if COUNTS_ON_PACKING in node.meta}:
+        if report.packed:
+            return _rewritten(make_copy, options, padded | mistaken)
+        reasons = [miss for miss in report.skipped if miss.family == PADDING]
+        copy, report = _rewritten(make_copy, replace(options, skip_padding=False))
+        report.skipped += reasons
+        return copy, report
+
     for module in copy.modules:
+        _join(Editor(module.graph), LATE_JOINS, options)
         training.finish(module.graph, options.families)
     return copy, report
 
 
-def _fuse(module: GraphModule, options: Options) -> Report:
+def _join(editor: Editor, joins: list[Join], options: Options) -> None:
+    for family, anchors, join in joins:
+        if family in options.families and (join in DIFFERENTIABLE_JOINS or not editor.trains):
+            editor.join(anchors, join)
+
+
+def _fuse(module: GraphModule, options: Options, padded: frozenset[str]) -> Report:
     canonicalise(module.graph)
-    editor, report = Editor(module.graph, options.skip_padding), Report()
+    editor, report = Editor(module.graph), Report()
 
     def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
         anchor = match.output_node()
         try:
-            with Edit(editor) as edit:
+            packed = anchor.name if options.skip_padding and anchor.name not in padded else None
+            with Edit(editor, packed) as edit:
                 pattern(edit, anchor)
             report.fused[family] += 1
         except Refusal as refusal:
@@ -124,9 +162,8 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 register = register_graph_pattern(CallFunctionVarArgs(anchor, users=MULTIPLE), pass_dict=matcher)
                 register(partial(attempt, family, pattern))
             matcher.apply(module)
-    for family, anchors, join in JOINS:
-        if family in options.families and (join in DIFFERENTIABLE_JOINS or not editor.trains):
-            editor.join(anchors, join)
+    _join(editor, JOINS, options)
+    refresh_aliases(module.graph)
     return report
 
 
@@ -141,6 +178,7 @@ def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
         require(not copy.checkpoints, "its layers are checkpointed", "turn gradient checkpointing off")
         with Edit(Editor(graph)) as edit:
             report.packed = skip_padding(edit, graph)
+        refresh_aliases(graph)
     except Refusal as refusal:
         report.skipped.append(
             NearMiss(PADDING, refusal.reason, refusal.advice, *(_place(refusal.at) if refusal.at else ()))

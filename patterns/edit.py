@@ -28,13 +28,14 @@ from fusedops.patterns.recorder import KEPT_META, MODES
 from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.writes import Writes, erase_unused, is_pure, storages
 
+COUNTS_ON_PACKING = "counts_on_packing"
+
 
 class Editor:
     """What the edits of one graph share."""
 
-    def __init__(self, graph: Graph, packs: bool = False) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.packs = packs  # whether the padding will be skipped
         self.writes = Writes(graph)
         self.writes.mark(graph)
         self.input_storages = set().union(*map(storages, graph.find_nodes(op="placeholder")))
@@ -82,9 +83,10 @@ class Edit:
     A pattern calls `start`, builds the new nodes with `emit`, and ends with `replace`.
     """
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self.trains, self.packs = editor.trains, editor.packs
+    def __init__(self, editor: Editor, packed: str | None = None) -> None:
+        """`packed` is the name of the match's anchor, if its padding is likely to be skipped."""
+        self._editor, self.trains = editor, editor.trains
+        self._packed, self._counts_on_packing = packed, False
         self._emitted: list[Node] = []
         self._reads: set[Node] = set()
 
@@ -108,6 +110,11 @@ class Edit:
         """Whether autocast and gradients are set here as they are at the node."""
         return all(node.meta.get(mode) == self._last.meta.get(mode) for mode in MODES)
 
+    def count_on_packing(self) -> bool:
+        """Whether the match may take it that its padding will be skipped. The new nodes then say that they do."""
+        self._counts_on_packing = self._packed is not None
+        return self._counts_on_packing
+
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """For ops that autocast leaves alone."""
         return self._emit(target, args, kwargs, {})
@@ -122,6 +129,8 @@ class Edit:
         self._emitted.append(node)
         self._reads.update(node.all_input_nodes)
         node.meta = {key: self._last.meta[key] for key in (*KEPT_META, *MODES, "tracked") if key in self._last.meta}
+        if self._counts_on_packing:
+            node.meta[COUNTS_ON_PACKING] = self._packed
         if getattr(target, "namespace", "") == "fusedops":
             devices = {value(x).device for x in node.all_input_nodes if is_tensor(x)}
             require(len(devices) == 1, "its operands are on two devices")

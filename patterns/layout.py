@@ -11,12 +11,12 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from fusedops.patterns.nodes import aten, calls, first, is_written
-from fusedops.patterns.writes import written_inputs
+from fusedops.patterns.writes import storages, written_inputs
 
 READS_STRIDES = (
     aten.as_strided,
@@ -89,6 +89,21 @@ def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
     source = changed.get(first(node), first(node).meta["val"])
     result = evaluate(aten.reshape.default, (source, node.meta["val"].shape), {})
     return result if result.untyped_storage()._cdata == source.untyped_storage()._cdata else None
+
+
+def refresh_aliases(graph: Graph) -> None:
+    """A replacement leaves the views after it with the old result's fake memory. This gives them the new one's."""
+    for node in graph.nodes:
+        if _may_alias(node) and storages(node) and not storages(node) <= storages(first(node)):
+            node.meta["val"] = evaluate(node.target, node.args, node.kwargs)
+
+
+def _may_alias(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return node.target is operator.getitem and isinstance(first(node), Node)
+    returns_alias = any(result.alias_info for result in node.target._schema.returns)
+    repeatable = torch.Tag.inplace_view not in node.target.tags and not node.meta.get("unbacked_bindings")
+    return returns_alias and repeatable and bool(node.args) and isinstance(first(node), Node)
 
 
 def axis_order(tensor: Tensor) -> list[int]:

@@ -47,7 +47,7 @@ class Projection:
 def fuse_linear(edit: Edit, product: Node) -> None:
     """activation(linear(x, weight, bias)) [* linear(x, up_weight, up_bias)]  ->  _linear(...)"""
     inner, name, y = _activated(product)
-    gate, up = _projection(inner), None
+    gate, up = projection_of(inner), None
     user = sole_user(after_casts(y))
     for own, other in operands(user, aten.mul):
         if user and own is after_casts(y) and (up := _sibling(gate, other)):
@@ -60,8 +60,8 @@ def fuse_linear(edit: Edit, product: Node) -> None:
     dtype = value(product).dtype
     narrows = value(y).dtype != dtype and value(y).device.type not in product.meta["autocast"]
     require(not narrows, "its activation's result has another type than the product")
-    weight, bias = _parameters(edit, gate, dtype)
-    rest = _parameters(edit, up, dtype) if up else ()
+    weight, bias = parameters_of(edit, gate, dtype)
+    rest = parameters_of(edit, up, dtype) if up else ()
     result = edit.emit(ops._linear.default, edit.cast(gate.x, dtype), weight, bias, name, *rest)
     if gate.reshapes:
         result = edit.emit(aten.reshape.default, result, edit.shape(value(y).shape))
@@ -94,19 +94,19 @@ def _added_bias(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _projection(node: Node) -> Projection:
+def projection_of(node: Node) -> Projection:
     """Goes back from a result to its product."""
     if part := channel_range(node):
-        whole = _projection(part[0])
+        whole = projection_of(part[0])
         keeps_outputs = same_shape(value(part[0]).shape[-1:], value(whole.product).shape[-1:])
         expect(whole.outputs is None and part[1].step == 1 and keeps_outputs)
         return replace(whole, outputs=part[1])
     if calls(node, *RESHAPES):
-        inner = _projection(first(node))
+        inner = projection_of(first(node))
         expect(inner.outputs is None and value(node).dtype == value(inner.product).dtype)
         return replace(inner, reshapes=(*inner.reshapes, node))
     if added := _added_bias(node):
-        inner = _projection(added[0])
+        inner = projection_of(added[0])
         expect(inner.bias is None)
         return replace(inner, bias=added[1])
 
@@ -127,7 +127,7 @@ def _projection(node: Node) -> Projection:
 def _sibling(gate: Projection, node: object) -> Projection | None:
     """The projection behind `node`, if it is one of the same input and shape as the gate's."""
     try:
-        up = _projection(before_casts(node)) if is_tensor(node) else None
+        up = projection_of(before_casts(node)) if is_tensor(node) else None
     except (NoMatch, Refusal):
         return None
     if up is None or up.x is not gate.x or value(up.product).dtype != value(gate.product).dtype:
@@ -140,7 +140,7 @@ def _sibling(gate: Projection, node: object) -> Projection | None:
     return up if alike and widths[0] == widths[1] and alone else None
 
 
-def _parameters(edit: Edit, projection: Projection, dtype: torch.dtype) -> tuple[Node, Node | None]:
+def parameters_of(edit: Edit, projection: Projection, dtype: torch.dtype) -> tuple[Node, Node | None]:
     """The weight as [outputs, inputs] and the bias: views, and the casts that autocast would have made."""
     weight, bias = edit.cast(projection.weight, dtype), edit.cast(edit.vector(projection.bias), dtype)
     if projection.transposed:

@@ -9,7 +9,9 @@ from fusedops.ops.registry import ops
 
 # By default Inductor gives a custom op exactly the strides that tracing saw, by computing an input afresh for each
 # call: rotary's tables once a layer, for one. These take any strides, so their inputs are computed once.
-ANY_STRIDES = "_attention _packed_attention _rotary _cache_rotary _norm _add_norm _linear _sibling_linear"
+ANY_STRIDES = (
+    "_attention _packed_attention _rotary _cache_rotary _norm _add_norm _linear _sibling_linear _linear_rotary"
+)
 IN_TRAINING = (
     "_attention_forward _attention_backward _add_norm_and_copy _norm_backward "
     "_linear_forward _linear_backward _linear_activation_backward _linear_log_sums"

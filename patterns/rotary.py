@@ -153,11 +153,18 @@ def _with_neighbours(rotation: Rotation) -> Rotation:
     """Takes in the casts after it, and `cat([rotate(x[:n]), x[n:]])` around it."""
     rotation = replace(rotation, y=after_casts(rotation.y))
     part, join = channel_range(rotation.x), sole_user(rotation.y)
-    if not part or not calls(join, aten.cat) or not is_last_axis(arguments(join)["dim"], join):
+    if not calls(join, aten.cat) or not is_last_axis(arguments(join)["dim"], join):
+        return rotation
+    pieces = first(join)
+    if len(pieces) != 2 or pieces[0] is not rotation.y:
+        return rotation
+    if same_shape(value(join).shape, value(rotation.y).shape):  # n is the whole width
+        return replace(rotation, y=after_casts(join))
+    if not part:
         return rotation
     whole, rotated = part
-    pieces, channels = first(join), range(number_of(value(whole).shape[-1]))
-    if len(pieces) != 2 or pieces[0] is not rotation.y or rotated != channels[: len(rotated)]:
+    channels = range(number_of(value(whole).shape[-1]))
+    if rotated != channels[: len(rotated)]:
         return rotation
     if channel_range(pieces[1]) != (whole, channels[len(rotated) :]):
         return rotation

@@ -119,10 +119,12 @@ class Scores:
 
     def _gradient_passes_the_fill(self, hiding: Hiding) -> bool:
         """A row with no key has uniform weights, yet autograd sends q and k a gradient through an added fill."""
+        if not self.edit.trains or hiding.fill == -math.inf:
+            return False
         seen = Visibility()
         seen.restrict(hiding.mask, hiding.truth)
         has_every_row = not seen.terms and seen.lowest is None and (seen.highest or 0) >= 0
-        return self.edit.trains and not self.edit.packs and hiding.fill != -math.inf and not has_every_row
+        return not has_every_row and not self.edit.count_on_packing()
 
     def _skip_tiles(self, hiding: Hiding) -> None:
         """Beside the fill as a bias: the rows that have a key need only those."""

@@ -52,6 +52,17 @@ struct LinearProblem {
 
 constexpr int kMaxSiblings = 3;
 
+// Rotary embedding of each head of a group's first two results, whose channels (i, i + head_dim / 2) are a pair. The
+// tables have the results' type and an entry for each channel. Row r is token r % tokens of sample r / tokens.
+struct HeadRotation {
+  int head_dim;  // zero if there is no rotation
+  int tokens;
+  const void *cos, *sin;
+  Index sample_stride, token_stride;
+  const void* gains[2];  // if present, each head is first RMS-normalised, and scaled by gain + gain_offset
+  float eps, gain_offset;
+};
+
 // Products of one x, in one launch. They differ only in their weights, biases and results.
 struct LinearGroup {
   LinearProblem parts[kMaxSiblings];
@@ -60,6 +71,8 @@ struct LinearGroup {
   // If present, x is first RMS-normalised, and scaled by gain + gain_offset. Only the kernel for few rows does that.
   Rows gain;
   float eps, gain_offset;
+
+  HeadRotation rotation;  // only Hopper's kernel does that
 
   // The parts' columns are cut into tiles of `width`, which are numbered one part after another.
   struct Tile {

@@ -23,21 +23,12 @@ EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
 
 bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
                     InputNorm& norm) {
-  if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return false;  // the library needs no copy of that
-  const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
-  const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
-  const auto rows = [&](const Operand& weight) {
-    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
-  };
-  LinearGroup group = {{}, 0, call.rows(norm.gain), float(norm.eps), float(norm.gain_offset)};
-  for (Layer& layer : layers) {
-    const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
-    if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
-      return false;
-    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
-                                  dense_axis == 0, int(x.size(-1)),    after};
-  }
-  return cuda::try_linear(group, call.stream());
+  std::optional<LinearGroup> group = group_of(call, x, layers, results);
+  if (!group) return false;
+  group->gain = call.rows(norm.gain);
+  group->eps = float(norm.eps);
+  group->gain_offset = float(norm.gain_offset);
+  return cuda::try_linear(*group, call.stream());
 }
 
 bool suits_short_product(const Call& call, const Operand& x, const Operand& weight) {
@@ -74,19 +65,65 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
 
 }  // namespace
 
-std::vector<Tensor> run_layers(const Call& call, Operand x, std::vector<Layer> layers, InputNorm norm) {
+void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation) {
+  call.require(x.rank() >= 1, "x is a scalar, but needs an axis of inputs");
+  for (Layer& layer : layers) {
+    const Operand& weight = layer.weight;
+    for (const Operand* operand : {&layer.weight, &layer.bias, &layer.up_weight, &layer.up_bias, &layer.residual}) {
+      call.require_like_first(*operand);
+    }
+    call.require(weight.rank() == 2 && weight.size(1) == x.size(-1), weight.name, " has shape ", weight.sizes,
+                 ", but must be [outputs, ", x.size(-1), "] to match x's last axis");
+    call.require_shape(layer.bias, {weight.size(0)});
+    call.require_shape(layer.up_weight, weight.sizes);
+    call.require_shape(layer.up_bias, {weight.size(0)});
+    call.require_shape(layer.residual, x.sizes.without_last().followed_by({weight.size(0)}));
+    layer.activation = activation_named(call, activation);
+  }
+}
+
+std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std::vector<Layer>& layers) {
   call.bounded(x.size(-1), "the number of inputs");
   std::vector<Tensor> results;
   for (const Layer& layer : layers) {
     const int columns = call.bounded(layer.weight.size(0), "the number of outputs");
     results.push_back(*call.empty(x.sizes.without_last().followed_by({columns}), x.type).tensor);
   }
-  if (try_own_kernel(call, x, layers, results, norm)) return results;
+  return results;
+}
+
+std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
+                                    const std::vector<Tensor>& results) {
+  if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return {};  // the library needs no copy of that
+  const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
+  const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
+  const auto rows = [&](const Operand& weight) {
+    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
+  };
+  LinearGroup group = {};
+  for (Layer& layer : layers) {
+    const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
+    if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
+      return {};
+    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
+                                  dense_axis == 0, int(x.size(-1)),    after};
+  }
+  return group;
+}
+
+void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                  InputNorm norm) {
+  if (try_own_kernel(call, x, layers, results, norm)) return;
   if (const Operand gain = std::exchange(norm.gain, {})) {
     x = normalise("_linear", *x.tensor, {}, gain.tensor, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
-    if (try_own_kernel(call, x, layers, results, norm)) return results;
+    if (try_own_kernel(call, x, layers, results, norm)) return;
   }
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
+}
+
+std::vector<Tensor> run_layers(const Call& call, const Operand& x, std::vector<Layer> layers, const InputNorm& norm) {
+  std::vector<Tensor> results = empty_results(call, x, layers);
+  fill_results(call, x, layers, results, norm);
   return results;
 }
 

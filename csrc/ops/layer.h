@@ -19,8 +19,21 @@ struct InputNorm {
   double eps = 0.0, gain_offset = 0.0;
 };
 
+// Also gives each layer the activation.
+void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation);
+
 // For checked operands. Siblings, of which there are at most kMaxSiblings, have only a weight and a bias.
-std::vector<Tensor> run_layers(const Call& call, Operand x, std::vector<Layer> layers, InputNorm norm = {});
+std::vector<Tensor> run_layers(const Call& call, const Operand& x, std::vector<Layer> layers,
+                               const InputNorm& norm = {});
+
+// The two steps of `run_layers`.
+std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std::vector<Layer>& layers);
+void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                  InputNorm norm = {});
+
+// There is none unless a GPU's own kernels could read the weights as they lie.
+std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
+                                    const std::vector<Tensor>& results);
 
 void run_epilogue(const Call& call, const EpilogueProblem& problem);
 

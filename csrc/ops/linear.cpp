@@ -8,27 +8,10 @@ namespace {
 
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 
-void check(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation) {
-  call.require(x.rank() >= 1, "x is a scalar, but needs an axis of inputs");
-  for (Layer& layer : layers) {
-    const Operand& weight = layer.weight;
-    for (const Operand* operand : {&layer.weight, &layer.bias, &layer.up_weight, &layer.up_bias, &layer.residual}) {
-      call.require_like_first(*operand);
-    }
-    call.require(weight.rank() == 2 && weight.size(1) == x.size(-1), weight.name, " has shape ", weight.sizes,
-                 ", but must be [outputs, ", x.size(-1), "] to match x's last axis");
-    call.require_shape(layer.bias, {weight.size(0)});
-    call.require_shape(layer.up_weight, weight.sizes);
-    call.require_shape(layer.up_bias, {weight.size(0)});
-    call.require_shape(layer.residual, x.sizes.without_last().followed_by({weight.size(0)}));
-    layer.activation = activation_named(call, activation);
-  }
-}
-
 std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<Layer> layers,
                                   const std::string& activation, const InputNorm& norm = {}) {
   const Call call(op, x);
-  check(call, x, layers, activation);
+  check_layers(call, x, layers, activation);
   call.require_floating(norm.gain);
   call.require_shape(norm.gain, {x.size(-1)});
   require_eps(call, norm.eps);
@@ -74,7 +57,7 @@ Three linear_forward(Tensor input, Tensor weight, OptionalTensor bias, StringHan
   const Call call(up_weight ? "gated_linear" : "linear", x);
   std::vector<Layer> layers = {
       {{"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {"residual", residual}}};
-  check(call, x, layers, name);
+  check_layers(call, x, layers, name);
   Layer& layer = layers[0];
   layer.before = call.empty(x.sizes.without_last().followed_by({layer.weight.size(0)}), x.type);
   if (up_weight) layer.up = call.empty(layer.before.sizes, x.type);

@@ -72,10 +72,10 @@ Operand Operand::broadcast(const Shape& shape) const {
   return view(shape, spread);
 }
 
-Operand Operand::view(const Shape& new_sizes, const Shape& new_strides) const {
+Operand Operand::view(const Shape& new_sizes, const Shape& new_strides, Index offset) const {
   AtenTensorHandle result = nullptr;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch__reinterpret_tensor(handle(), new_sizes.size(), new_sizes.data(), new_strides.data(), 0, &result));
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(handle(), new_sizes.size(), new_sizes.data(),
+                                                        new_strides.data(), offset, &result));
   return {name, Tensor(result)};
 }
 

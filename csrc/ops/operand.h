@@ -51,7 +51,7 @@ struct Operand {
 
   bool broadcasts_to(const Shape& shape) const;
   Operand broadcast(const Shape& shape) const;
-  Operand view(const Shape& new_sizes, const Shape& new_strides) const;
+  Operand view(const Shape& new_sizes, const Shape& new_strides, Index offset = 0) const;
 
   // The one stride that steps through the first `axes` axes together, if there is one.
   std::optional<Index> merged_stride(int axes) const;

@@ -1,4 +1,6 @@
 // The rotary ops.
+#include "ops/rotary.h"
+
 #include "cpu/kernels.h"
 #include "cuda/launch/launch.h"
 #include "ops/norm.h"
@@ -8,68 +10,6 @@ namespace fusedops::ops {
 namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
-
-// An RMSNorm over each row of q and of k, before the rotation. Without gains there is none.
-struct HeadNorm {
-  Operand q_gain, k_gain;
-  double eps = 0.0, gain_offset = 0.0;
-};
-
-// Where k and v go instead of new tensors: token i to row slots[i] of [batch, heads, capacity, dim].
-struct Caches {
-  Operand v, keys, values, slots;
-};
-
-struct Rotation {
-  Operand q, k, cos, sin;
-  bool interleaved, per_channel;
-  HeadNorm norm;
-  Caches caches;
-
-  Rotation(const Tensor& q, const OptionalTensor& k, const Tensor& cos, const Tensor& sin, bool interleaved,
-           bool per_channel = false, const HeadNorm& norm = {})
-      : q("q", q),
-        k("k", k),
-        cos("cos", cos),
-        sin("sin", sin),
-        interleaved(interleaved),
-        per_channel(per_channel),
-        norm(norm) {}
-
-  Index pairs() const { return per_channel ? cos.size(-1) / 2 : cos.size(-1); }
-};
-
-void check(const Call& call, const Rotation& r) {
-  call.require(r.q.rank() >= 1 && r.q.rank() <= 4, "q has ", r.q.rank(), " axes, but must have 1 to 4");
-  call.require_like_first(r.k);
-  call.require_floating(r.cos);
-  call.require_floating(r.sin);
-  call.require(r.sin.type == r.cos.type, "sin is ", type_name(r.sin.type), ", but must be ", type_name(r.cos.type),
-               " like cos");
-  call.require(r.cos.rank() == r.q.rank(), "cos has shape ", r.cos.sizes, ", but must have as many axes as q's ",
-               r.q.sizes, ": give it a size of 1 where it broadcasts");
-  call.require_shape(r.sin, r.cos.sizes);
-  call.require(!r.per_channel || r.cos.size(-1) % 2 == 0, "cos holds an odd number of channels");
-  call.require(2 * r.pairs() <= r.q.size(-1), "cos holds ", r.pairs(), " pairs, but q has only ", r.q.size(-1),
-               " channels: the tables hold one entry for each pair");
-  call.bounded(r.q.size(-1), "q's last axis");
-  for (const Operand* x : {&r.q, &r.k}) {
-    if (!*x) continue;
-    call.require(x->rank() == r.q.rank() && x->size(-1) == r.q.size(-1), "k has shape ", x->sizes,
-                 ", but must have the rank and the last axis of q's ", r.q.sizes);
-    call.require(r.cos.broadcasts_to(x->sizes.without_last().followed_by({r.cos.size(-1)})), "cos has shape ",
-                 r.cos.sizes, ", which does not broadcast against ", x->name, "'s ", x->sizes);
-    call.bounded(x->sizes.without_last().elements(), "the number of rows");
-  }
-  const HeadNorm& norm = r.norm;
-  require_eps(call, norm.eps);
-  call.require(norm.k_gain.type == (r.k ? norm.q_gain.type : ScalarType::Undefined),
-               "q and k need gains of one type, or none");
-  for (const Operand* gain : {&norm.q_gain, &norm.k_gain}) {
-    call.require_floating(*gain);
-    call.require_shape(*gain, {r.q.size(-1)});
-  }
-}
 
 void check_caches(const Call& call, const Rotation& r) {
   const auto& [v, keys, values, slots] = r.caches;
@@ -117,7 +57,99 @@ RotaryOperand describe(const Rotation& r, const Operand& in, const Operand& out,
   return operand;
 }
 
-void run(const Call& call, const Rotation& r, const Operand& q_out, const Operand& k_out) {
+Pair rotate_copies(const char* op, const Rotation& r, ScalarType q_type, ScalarType k_type) {
+  const Call call(op, r.q);
+  check_rotation(call, r);
+  const Operand q_out = result_for(call, r.q, q_type);
+  const Operand k_out = r.k ? result_for(call, r.k, k_type) : call.empty({0}, k_type);
+  run_rotation(call, r, q_out, k_out);
+  return {*q_out.tensor, *k_out.tensor};
+}
+
+Pair rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
+  return rotate_copies("rotary", {q, k, cos, sin, interleaved}, q.scalar_type(), q.scalar_type());
+}
+
+void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
+  const Rotation r(q, k, cos, sin, interleaved);
+  const Call call("rotary_", r.q);
+  check_rotation(call, r);
+  for (const Operand* x : {&r.q, &r.k}) {
+    call.require(x->sizes.elements() == 0 || !overlaps_itself(*x), x->name,
+                 " has elements that share memory, so it cannot be written in place");
+  }
+  call.require(are_apart(r.q, r.k), "q and k share memory, so they cannot be written in place");
+  for (const Operand* table : {&r.cos, &r.sin}) {
+    const bool comparable = table->type == r.q.type;
+    call.require(!comparable || (are_apart(r.q, *table) && are_apart(r.k, *table)), table->name,
+                 " and q or k share memory, so they cannot be written in place");
+  }
+  run_rotation(call, r, r.q, r.k);
+}
+
+Pair general_rotary(Tensor q, OptionalTensor k, Tensor cos, Tensor sin, bool interleaved, bool per_channel,
+                    int64_t q_type, int64_t k_type, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
+                    double gain_offset) {
+  const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
+  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel, norm}, type_numbered(q_type),
+                       type_numbered(k_type));
+}
+
+Tensor rotary_to_cache(Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots, Tensor cos,
+                       Tensor sin, bool interleaved, bool per_channel, int64_t q_type, OptionalTensor q_gain,
+                       OptionalTensor k_gain, double eps, double gain_offset) {
+  Rotation r(q, k, cos, sin, interleaved, per_channel, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
+  r.caches = {{"v", v}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
+  const Call call("_cache_rotary", r.q);
+  check_rotation(call, r);
+  check_caches(call, r);
+  const Operand q_out = result_for(call, r.q, type_numbered(q_type));
+  run_rotation(call, r, q_out, r.caches.keys);
+  return *q_out.tensor;
+}
+
+void implement(Library& library) {
+  library.impl("rotary", TORCH_BOX(&rotary));
+  library.impl("rotary_", TORCH_BOX(&rotary_in_place));
+  library.impl("_rotary", TORCH_BOX(&general_rotary));
+  library.impl("_cache_rotary", TORCH_BOX(&rotary_to_cache));
+}
+
+}  // namespace
+
+void check_rotation(const Call& call, const Rotation& r) {
+  call.require(r.q.rank() >= 1 && r.q.rank() <= 4, "q has ", r.q.rank(), " axes, but must have 1 to 4");
+  call.require_like_first(r.k);
+  call.require_floating(r.cos);
+  call.require_floating(r.sin);
+  call.require(r.sin.type == r.cos.type, "sin is ", type_name(r.sin.type), ", but must be ", type_name(r.cos.type),
+               " like cos");
+  call.require(r.cos.rank() == r.q.rank(), "cos has shape ", r.cos.sizes, ", but must have as many axes as q's ",
+               r.q.sizes, ": give it a size of 1 where it broadcasts");
+  call.require_shape(r.sin, r.cos.sizes);
+  call.require(!r.per_channel || r.cos.size(-1) % 2 == 0, "cos holds an odd number of channels");
+  call.require(2 * r.pairs() <= r.q.size(-1), "cos holds ", r.pairs(), " pairs, but q has only ", r.q.size(-1),
+               " channels: the tables hold one entry for each pair");
+  call.bounded(r.q.size(-1), "q's last axis");
+  for (const Operand* x : {&r.q, &r.k}) {
+    if (!*x) continue;
+    call.require(x->rank() == r.q.rank() && x->size(-1) == r.q.size(-1), "k has shape ", x->sizes,
+                 ", but must have the rank and the last axis of q's ", r.q.sizes);
+    call.require(r.cos.broadcasts_to(x->sizes.without_last().followed_by({r.cos.size(-1)})), "cos has shape ",
+                 r.cos.sizes, ", which does not broadcast against ", x->name, "'s ", x->sizes);
+    call.bounded(x->sizes.without_last().elements(), "the number of rows");
+  }
+  const HeadNorm& norm = r.norm;
+  require_eps(call, norm.eps);
+  call.require(norm.k_gain.type == (r.k ? norm.q_gain.type : ScalarType::Undefined),
+               "q and k need gains of one type, or none");
+  for (const Operand* gain : {&norm.q_gain, &norm.k_gain}) {
+    call.require_floating(*gain);
+    call.require_shape(*gain, {r.q.size(-1)});
+  }
+}
+
+void run_rotation(const Call& call, const Rotation& r, const Operand& q_out, const Operand& k_out) {
   HeadNorm norm = r.norm;
   const Caches& caches = r.caches;
   const bool cached = bool(caches.slots);
@@ -140,66 +172,6 @@ void run(const Call& call, const Rotation& r, const Operand& q_out, const Operan
     call.in_parallel(cpu::kernels().rotary, problem, rows, problem.channels);
   }
 }
-
-Pair rotate_copies(const char* op, const Rotation& r, ScalarType q_type, ScalarType k_type) {
-  const Call call(op, r.q);
-  check(call, r);
-  const Operand q_out = result_for(call, r.q, q_type);
-  const Operand k_out = r.k ? result_for(call, r.k, k_type) : call.empty({0}, k_type);
-  run(call, r, q_out, k_out);
-  return {*q_out.tensor, *k_out.tensor};
-}
-
-Pair rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
-  return rotate_copies("rotary", {q, k, cos, sin, interleaved}, q.scalar_type(), q.scalar_type());
-}
-
-void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
-  const Rotation r(q, k, cos, sin, interleaved);
-  const Call call("rotary_", r.q);
-  check(call, r);
-  for (const Operand* x : {&r.q, &r.k}) {
-    call.require(x->sizes.elements() == 0 || !overlaps_itself(*x), x->name,
-                 " has elements that share memory, so it cannot be written in place");
-  }
-  call.require(are_apart(r.q, r.k), "q and k share memory, so they cannot be written in place");
-  for (const Operand* table : {&r.cos, &r.sin}) {
-    const bool comparable = table->type == r.q.type;
-    call.require(!comparable || (are_apart(r.q, *table) && are_apart(r.k, *table)), table->name,
-                 " and q or k share memory, so they cannot be written in place");
-  }
-  run(call, r, r.q, r.k);
-}
-
-Pair general_rotary(Tensor q, OptionalTensor k, Tensor cos, Tensor sin, bool interleaved, bool per_channel,
-                    int64_t q_type, int64_t k_type, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
-                    double gain_offset) {
-  const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
-  return rotate_copies("_rotary", {q, k, cos, sin, interleaved, per_channel, norm}, type_numbered(q_type),
-                       type_numbered(k_type));
-}
-
-Tensor rotary_to_cache(Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_cache, Tensor slots, Tensor cos,
-                       Tensor sin, bool interleaved, bool per_channel, int64_t q_type, OptionalTensor q_gain,
-                       OptionalTensor k_gain, double eps, double gain_offset) {
-  Rotation r(q, k, cos, sin, interleaved, per_channel, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
-  r.caches = {{"v", v}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
-  const Call call("_cache_rotary", r.q);
-  check(call, r);
-  check_caches(call, r);
-  const Operand q_out = result_for(call, r.q, type_numbered(q_type));
-  run(call, r, q_out, r.caches.keys);
-  return *q_out.tensor;
-}
-
-void implement(Library& library) {
-  library.impl("rotary", TORCH_BOX(&rotary));
-  library.impl("rotary_", TORCH_BOX(&rotary_in_place));
-  library.impl("_rotary", TORCH_BOX(&general_rotary));
-  library.impl("_cache_rotary", TORCH_BOX(&rotary_to_cache));
-}
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def("rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> (Tensor, Tensor)");

@@ -61,7 +61,7 @@ def _linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@fake("_sibling_linear")
+@fake("_sibling_linear", "_linear_rotary")
 def _siblings(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(0) if weight is None else _linear(x, weight) for weight in (*rest, None)[0:5:2])
 

@@ -84,6 +84,44 @@ def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, p
     assert torch.equal(caches[1], wanted[1])
 
 
+def turned_heads(y, cos, sin, gain):
+    heads = normalised(y.unflatten(-1, (-1, cos.shape[-1])), gain)
+    a, b = heads.chunk(2, -1)
+    return (heads * cos[:, :, None] + torch.cat([-b, a], -1) * sin[:, :, None]).flatten(-2).to(y.dtype)
+
+
+@pytest.mark.parametrize(("samples", "tokens", "table_samples"), [(1, 3, 1), (3, 70, 3), (5, 1001, 1)])
+@pytest.mark.parametrize("dim", [24, 64, 128])
+@pytest.mark.parametrize("has_gains", [False, True])
+@pytest.mark.parametrize("weights", ["apart", "joined", "joined and transposed"])
+def test_projections_with_rotary_after(make, samples, tokens, table_samples, dim, has_gains, weights):
+    widths = [3 * dim, dim, 72]
+
+    def plain(x, weight, bias, cos, sin, q_gain, k_gain):
+        q, k, v = reference.linear(x, weight, bias).split(widths, -1)
+        return turned_heads(q, cos, sin, q_gain), turned_heads(k, cos, sin, k_gain), v
+
+    x, weight, bias = make(samples, tokens, 136), make(sum(widths), 136, scale=0.1), make(sum(widths))
+    tables = [make(table_samples, tokens, dim) for _ in range(2)]
+    gains = [make(dim) if has_gains else None for _ in "qk"]
+    weight = weight.T.contiguous().T if "transposed" in weights else weight
+    parameters = [weight, bias, *[None] * 4]
+    if weights == "apart":
+        parameters = [each for pair in zip(weight.split(widths), bias.split(widths), strict=True) for each in pair]
+    actual = ops._linear_rotary(x, *parameters, *tables, 3, 1, *gains, 0.1, 1.0)
+    compare(actual if weights == "apart" else actual[0].split(widths, -1), plain, x, weight, bias, *tables, *gains)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_projections_with_rotary_after_take_tables_in_any_layout(make, layout):
+    def plain(x, weight, cos, sin):
+        return turned_heads(reference.linear(x, weight), cos, sin, None)
+
+    x, weight, cos, sin = make(2, 90, 64), make(128, 64, scale=0.1), make(2, 90, 64), make(2, 90, 64)
+    for tables in ((LAYOUTS[layout](cos), LAYOUTS[layout](sin)), (cos, LAYOUTS[layout](sin))):
+        compare(ops._linear_rotary(x, weight, *[None] * 5, *tables, 1, 1)[0], plain, x, weight, *tables)
+
+
 @pytest.mark.parametrize("slot", [-1, 9])
 def test_a_slot_outside_the_cache_is_an_error(slot):
     x, caches = torch.ones(1, 1, 1, 2), torch.zeros(2, 1, 1, 9, 2)

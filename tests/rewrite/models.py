@@ -52,8 +52,8 @@ def counts(name, layers=LAYERS):
     return {family: count * layers + outer_norms * (family == "norm") for family, count in a_layer.items()}
 
 
-def build(name, device, dtype=torch.float32, auto=hf.AutoModel, **options):
-    model = auto.from_config(hf.AutoConfig.for_model(name, **FAMILIES[name][0]), **options).eval()
+def build(name, device, dtype=torch.float32, auto=hf.AutoModel, sizes=(), **options):
+    model = auto.from_config(hf.AutoConfig.for_model(name, **FAMILIES[name][0] | dict(sizes)), **options).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes
             parameter.normal_(std=0.5 if parameter.dim() == 1 else 0.12)

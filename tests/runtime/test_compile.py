@@ -11,6 +11,7 @@ CAPABILITIES = [75, 80, 86, 89, 90, 100, 120]
 KERNELS = [
     "attention_hopper",
     "attention_ampere",
+    "attention_counter",
     "attention_plan",
     "attention_decode",
     "attention_merge",
@@ -31,12 +32,12 @@ KERNELS = [
 
 
 def exists(capability, kernel):
-    return capability == 90 or not kernel.endswith(("hopper", "finish"))
+    return capability == 90 or not kernel.endswith(("hopper", "finish", "counter"))
 
 
 def variants(capability, kernel):
     catalog = _native.catalog(_native.Card.typical(capability))
-    return [variant for variant in catalog if variant.name.startswith(f"fusedops_{kernel} ")]
+    return [variant for variant in catalog if variant.name.split()[0] == f"fusedops_{kernel}"]
 
 
 @pytest.mark.parametrize("major", WHEELS)

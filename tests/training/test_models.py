@@ -69,6 +69,15 @@ def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
     assert check(model, inputs, wanted, function=function, dynamic=True, skip_padding=True).report.packed == LAYERS
 
 
+def test_an_attention_that_stays_padded_beside_packed_ones_keeps_its_gradients(device):
+    model, inputs = labelled("t5", device, attn_implementation="eager")
+    inputs["decoder_attention_mask"] = (torch.arange(9, device=device) > 2).long().repeat(4, 1)
+    backend = Rewritten(skip_padding=True)
+    actual = step(torch.compile(model, backend=backend), model, inputs)
+    assert backend.report.packed == LAYERS
+    torch.testing.assert_close(actual, step(model, model, inputs), rtol=1e-3, atol=1e-4)
+
+
 def test_padding_that_cannot_be_skipped_keeps_its_gradients(device):
     model, inputs = labelled("llama", device, attn_implementation="eager")
     backend = Rewritten(skip_padding=True)

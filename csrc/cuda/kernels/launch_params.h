@@ -74,6 +74,11 @@ struct HopperLinearParams {
   static constexpr int kWeightBoxRows = 64;
   static constexpr int kOutputBoxRows = 16;
 
+  // Each block of a cluster loads whole boxes of the weights, or a slice of each if they do not share out evenly.
+  FUSEDOPS_INLINE static constexpr int weight_slice_rows(int tile_columns, int cluster) {
+    return kWeightBoxRows / (tile_columns / kWeightBoxRows % cluster == 0 ? 1 : cluster);
+  }
+
   // One layer that keeps its products has no siblings, so they take their places among the results.
   static constexpr int kBefore = 1, kUp = 2;
 

@@ -9,6 +9,8 @@ namespace {
 using Tile = AttentionTile;
 
 constexpr Kernel kHopper = {"attention/hopper.cuh", "fusedops_attention_hopper"};
+constexpr Kernel kOld = {"attention/old.cuh", "fusedops_attention_hopper"};
+constexpr Kernel kCounter = {"attention/counter.cuh", "fusedops_attention_counter"};
 constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"};
 
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
@@ -21,7 +23,7 @@ Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool tall =
       dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors && span > (has_band(problem) ? 1024 : 128);
-  return {tall ? 192 : 128, 128};
+  return {tune("ATQ", tall ? 192 : 128), tune("ATK", 128)};
 }
 
 // Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
@@ -51,10 +53,17 @@ Variant hopper_variant(Tile tile, int dim) {
   constexpr int kRoom = kHopperSharedBytes - 1024;  // less the barriers
   const int row_bytes = ceil_div(dim, kBoxColumns) * kBoxRowBytes;
   const int query_bytes = tile.queries * row_bytes, key_value_bytes = 2 * tile.keys * row_bytes;
-  const int query_stages = 2 * (query_bytes + key_value_bytes) <= kRoom ? 2 : 1;
+  const int query_stages = tune("AQS", 2 * (query_bytes + key_value_bytes) <= kRoom ? 2 : 1);
   const int key_stages = std::min(4, (kRoom - query_stages * query_bytes) / key_value_bytes);
   const int threads = (tile.queries / 64 + 1) * kWarpgroupSize;
-  return {kHopper, threads, kHopperSharedBytes, {{"kQueryStages", query_stages}, {"kKeyStages", key_stages}}};
+  return {tune("AOLD", 0) ? kOld : kHopper,
+          threads,
+          kHopperSharedBytes,
+          {{"kBridge", tune("ABR", 1)},
+           {"kPrefetch", tune("APF", 0)},
+           {"kAhead", tune("AAH", 1)},
+           {"kQueryStages", query_stages},
+           {"kKeyStages", key_stages}}};
 }
 
 Variant ampere_variant(Tile tile, int row_bytes) {
@@ -80,9 +89,12 @@ Variant attention_variant(const AttentionProblem& problem, const Card& card) {
   return variant;
 }
 
+Variant counter_variant() { return {kCounter, 1, 0, {}}; }
+
 // Lengths decide the kernel, the tile, and whether the rows of a bias are aligned.
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card) {
   std::vector<Variant> variants;
+  if (runs_on_wgmma(problem, card)) variants.push_back(counter_variant());
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
   for (const int length : {1, 64, 65, 1 << 20}) {
@@ -104,13 +116,17 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   const Variant variant = attention_variant(problem, card);
   const Tile tile = tile_for(problem, card);
   AttentionParams params = {problem, schedule_for(problem, tile)};
+  params.schedule.group_streams = std::min(params.schedule.streams, tune("AGR", params.schedule.group_streams));
   const int work = params.schedule.streams * params.schedule.slots;
   const auto relatives = [&] { return attention_relatives(problem, card); };
   if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
 
-  if (is_uneven(problem) && work > card.processors) {
+  if (is_uneven(problem) && work > card.processors && tune("ACT", 1)) {
     params.schedule.counter = static_cast<int*>(workspace(1));
-    stream.set_to_zero(params.schedule.counter);
+    if (tune("AOLD", 0))
+      stream.set_to_zero(params.schedule.counter);
+    else
+      stream.launch(counter_variant(), 1, &params.schedule.counter);
   }
   const HopperAttentionParams hopper = {
       map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),

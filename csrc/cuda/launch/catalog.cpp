@@ -91,6 +91,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 128, false, decoding);
   add(kFloat, 256, false, packed);
   add(narrow, 64, true, dropping);
+  if (card.has_wgmma()) catalog.push_back({counter_variant(), true});
 
   add_backward(narrow, 64, true, planned);
   add_backward(kHalf, 128, true, plain);
@@ -184,11 +185,23 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 8192, 4096, Activation::kNone, false, false, false, 3);
   add(narrow, 16384, 768, Activation::kGelu, false, false, false, 1, kNone, narrow);
   add(narrow, 8192, 4096, Activation::kSilu, true, false, false, 1, kNone, narrow);
+  add(narrow, 16384, 768, Activation::kNone, false, false, true);
   add(kHalf, 32, 768, Activation::kRelu, false, false, true);
   add(narrow, 16, 768, Activation::kNone, false, false, true);
   add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
   add(kFloat, 128, 768, Activation::kSilu, true, false, false);
+
+  const auto add_rotating = [&](int count, int head_dim, const void* gain) {
+    const LinearProblem problem = {rows(narrow), rows(narrow), {},
+                                   false,        1024,         {rows(narrow), rows(narrow), {}, {}, count, 1024}};
+    LinearGroup group = {{problem, problem, problem}, kMaxSiblings};
+    group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}};
+    if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
+  };
+  add_rotating(16384, 64, nullptr);
+  add_rotating(16384, 128, &card);
+  add_rotating(64, 64, &card);
 }
 
 }  // namespace

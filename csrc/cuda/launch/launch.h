@@ -19,6 +19,7 @@ const char* attention_obstacle(Dtype dtype, const Card& card);
 // q, k and v must be aligned to 16 bytes. `workspace` allocates words on the device, if the launch wants any.
 using Workspace = std::function<void*(Index words)>;
 Variant attention_variant(const AttentionProblem& problem, const Card& card);
+Variant counter_variant();
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card);
 void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
 

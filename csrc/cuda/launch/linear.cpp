@@ -9,6 +9,7 @@ namespace fusedops::cuda {
 namespace {
 
 constexpr Kernel kHopper = {"linear/hopper.cuh", "fusedops_linear_hopper"};
+constexpr Kernel kOld = {"linear/old.cuh", "fusedops_linear_hopper"};
 constexpr Kernel kFewRows = {"linear/few_rows.cuh", "fusedops_linear_few_rows"};
 constexpr Kernel kEpilogue = {"linear/epilogue.cuh", "fusedops_linear_epilogue"};
 constexpr int kEpilogueThreads = 256;
@@ -33,6 +34,18 @@ Index cluster_tiles(const LinearGroup& group, Tile tile) {
 // small that the tile which moves the fewest bytes wins. A gate halves that share, and a residual's loads need hiding.
 Tile tile_for(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
+  const Tile tried[] = {kSmall,
+                        kPingPong,
+                        kShared,
+                        {192, 128, true, 2},
+                        {128, 192, true, 2},
+                        {128, 192, false, 2},
+                        {64, 256, true, 2},
+                        {64, 64, true, 1},
+                        {256, 128, false, 2},
+                        {128, 128, true, 1},
+                        {64, 192, true, 2}};
+  if (tune("LT", -1) >= 0) return tried[tune("LT", 0)];
   if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(group, kSmall) <= card.processors) return kSmall;
   const bool is_long = problem.depth >= (is_gated(problem) ? 1024 : 2048);
   // The large tile's last wave may leave much of the card idle, which costs more than the bytes that it saves.
@@ -41,7 +54,7 @@ Tile tile_for(const LinearGroup& group, const Card& card) {
   };
   constexpr double kSavedByBytes = 1.05;
   const bool is_even = 2 * waves(kShared) <= kSavedByBytes * waves(kPingPong);
-  return is_long && is_even && problem.epilogue.residual.dtype == Dtype::kNone ? kShared : kPingPong;
+  return is_long && is_even && group.rotation.head_dim == 0 ? kShared : kPingPong;
 }
 
 template <class Test>
@@ -65,9 +78,17 @@ bool suits_few_rows(const LinearGroup& group, const Card& card) {
   const bool norm_fits = group.gain.dtype == problem.x.dtype && is_aligned(group.gain, kWidestRun) &&
                          rows <= kMaxNormalisedRows &&
                          rows * problem.depth * size_of(problem.x.dtype) <= kNormalisedBytes;
-  return rows <= FewRowsParams::kMaxRows && !problem.epilogue.keeps() &&
+  return rows <= FewRowsParams::kMaxRows && !problem.epilogue.keeps() && group.rotation.head_dim == 0 &&
          (group.gain.dtype == Dtype::kNone || norm_fits) && (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) &&
          !problem.weight_transposed && problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);
+}
+
+// A tile holds whole heads, and a lane both channels of each pair.
+bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
+  const Index strides = rotation.sample_stride | rotation.token_stride;
+  return (rotation.head_dim == 64 || rotation.head_dim == 128) &&
+         is_aligned(rotation.cos, dtype, strides, kWidestRun) && is_aligned(rotation.sin, dtype, strides, kWidestRun) &&
+         is_aligned(rotation.gains[0], dtype, 0, 2) && is_aligned(rotation.gains[1], dtype, 0, 2);
 }
 
 bool suits_hopper(const LinearGroup& group, const Card& card) {
@@ -76,16 +97,19 @@ bool suits_hopper(const LinearGroup& group, const Card& card) {
   const EpilogueProblem& first = problem.epilogue;
   const bool gains = group.count > 1 || first.activation != Activation::kNone || is_gated(problem) ||
                      first.residual.dtype != Dtype::kNone;
+  if (group.rotation.head_dim > 0 && !suits_hopper(group.rotation, problem.x.dtype)) return false;
+  if (tune("LT", -1) >= 0) return true;
   if (!gains || !card.has_wgmma() || group.gain.dtype != Dtype::kNone || first.rows > kMaxRows) return false;
   // With few tiles and a long product, the library does better by splitting the depth. Siblings still gain by their
   // one launch, until each is so large that the library's slightly faster product counts for more.
   constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
   if (group.count == 1 && problem.depth > 1024 && 2 * cluster_tiles(group, kSmall) <= card.processors) return false;
-  if (group.count > 1 && first.rows * problem.depth >= kLargeProduct / group.tiles(1)) return false;
+  if (group.count > 1 && group.rotation.head_dim == 0 && first.rows * problem.depth >= kLargeProduct / group.tiles(1))
+    return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
     return reads_whole_runs(part) && is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 &&
-           is_aligned(after.bias, 2) && is_aligned(after.residual, 2);
+           is_aligned(after.bias, 2) && is_aligned(after.residual, kWidestRun);
   });
 }
 
@@ -113,7 +137,7 @@ Variant hopper_variant(const LinearGroup& group, const Card& card) {
   const EpilogueProblem& after = problem.epilogue;
   const bool unbiased =
       all_parts(group, [](const LinearProblem& part) { return part.epilogue.bias.dtype == Dtype::kNone; });
-  return {kHopper,
+  return {tune("LOLD", 0) ? kOld : kHopper,
           3 * kWarpgroupSize,
           kHopperSharedBytes,
           {{"kType", problem.x.dtype},
@@ -121,13 +145,16 @@ Variant hopper_variant(const LinearGroup& group, const Card& card) {
            {"kTileN", tile.columns},
            {"kPingPong", tile.ping_pong},
            {"kCluster", tile.cluster},
+           {"kBandRows", tune("LBAND", 2048)},
            {"kTransposed", problem.weight_transposed},
            {"kSiblings", group.count > 1},
            {"kBias", !unbiased},
            {"kKeeps", after.keeps()},
            {"kActivation", after.activation},
            {"kGated", is_gated(problem)},
-           {"kResidual", after.residual.dtype != Dtype::kNone}}};
+           {"kResidual", after.residual.dtype != Dtype::kNone},
+           {"kRotaryDim", group.rotation.head_dim},
+           {"kHeadNorm", group.rotation.gains[0] != nullptr}}};
 }
 
 void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
@@ -138,8 +165,9 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
     return stream.tensor_map(matrix.data, columns, {{rows, matrix.stride}}, box_rows);
   };
   const auto weight_map = [&](const Rows& weight, int columns) {
-    return problem.weight_transposed ? map(weight, problem.depth, columns, Params::kWeightBoxRows)
-                                     : map(weight, columns, problem.depth, Params::kWeightBoxRows);
+    const int slice_rows = Params::weight_slice_rows(tile.columns, tile.cluster);
+    return problem.weight_transposed ? map(weight, problem.depth, columns, slice_rows)
+                                     : map(weight, columns, problem.depth, slice_rows);
   };
   Params params = {map(problem.x, problem.epilogue.rows, problem.depth, tile.rows), {}, {}, {}, group};
   if (is_gated(problem)) params.up_weight = weight_map(problem.up_weight, problem.epilogue.columns);
@@ -169,12 +197,13 @@ int vector_for(const EpilogueProblem& problem) {
 
 // Whether this thread has not yet met such a layer, whatever its rows. Listing the relatives costs more than a launch.
 bool is_new_layer(const LinearGroup& group, const Card& card) {
-  thread_local std::set<std::tuple<const Card*, Dtype, Dtype, Dtype, Dtype, Activation, int, int, bool, bool>> seen;
+  thread_local std::set<std::tuple<const Card*, Dtype, Dtype, Dtype, Dtype, Activation, int, int, int, bool, bool>>
+      seen;
   const LinearProblem& first = group.parts[0];
   const EpilogueProblem& after = first.epilogue;
   return seen
       .insert({&card, first.x.dtype, first.up_weight.dtype, after.bias.dtype, after.residual.dtype, after.activation,
-               first.depth, group.tiles(1), first.weight_transposed, after.keeps()})
+               first.depth, group.tiles(1), group.rotation.head_dim, first.weight_transposed, after.keeps()})
       .second;
 }
 

@@ -26,30 +26,61 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
+// Whether a piece's first scores are issued with the last product of the piece before. Its queries must be there by
+// then.
+constexpr bool kBridges = kQueryStages > 1 && Config::kBridge;
+
+struct Place {
+  int token, head, sample;
+};
+
 class Producer {
  public:
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work) { feed(work); });
+    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work, u32 index) {
+      feed(work);
+      if constexpr (Config::kPrefetch > 0) prefetch(index + gridDim.x * Config::kAhead);
+    });
+    send_owed_values();
     send_queries({Assignment::kStop});
   }
 
  private:
-  // K runs one tile ahead of V, as the consumers use them.
+  // K runs one tile ahead of V, as the consumers use them, and does so from one piece of work into the next.
   FUSEDOPS_INLINE void feed(const WorkTile& work) {
     const AttentionProblem& problem = params_.common.problem;
     const int kv_head = kv_head_of(problem, work.head);
     VisibleKeyTiles tiles(problem, work);
-    KeyTile current = tiles.next(problem), previous = {KeyTile::kNone};
-    send_queries({current.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
-    while (current.exists() || previous.exists()) {
+    KeyTile keys = tiles.next(problem);
+    if (!keys.exists()) send_owed_values();
+    send_queries({keys.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
+    while (keys.exists()) {
       const KeyTile following = tiles.next(problem);
-      if (current.exists())
-        send_keys(work, kv_head, {following.exists() ? current.word : current.word | KeyTile::kLast});
-      if (previous.exists()) send_values(work, kv_head, previous);
-      previous = current;
-      current = following;
+      const Place place = {work.sequence.first_key + keys.first_key(), kv_head, work.sample};
+      send_keys(place, {following.exists() ? keys.word : keys.word | KeyTile::kLast});
+      send_owed_values();
+      owed_ = place;
+      keys = following;
+    }
+    if constexpr (!kBridges) send_owed_values();
+  }
+
+  FUSEDOPS_INLINE void prefetch(u32 index) {
+    const AttentionParams& params = params_.common;
+    if (index >= params.schedule.streams * params.schedule.slots) return;
+    const WorkTile work = work_tile(params, index);
+    if (work.is_spare() || lane_index() != 0) return;
+    const int sample = Config::kPacked ? 0 : work.sample, kv_head = kv_head_of(params.problem, work.head);
+    for (int box = 0; box < kBoxes; ++box) {
+      tma_prefetch(params_.q, box * kBoxColumns, work.sequence.first_query + work.first_query, work.head, sample);
+      for (int key = ceil_div(work.first_query, Config::kTileK) * Config::kTileK;
+           Config::kPrefetch > 1 && key < min(work.first_query + Config::kTileQ, work.sequence.keys);
+           key += Config::kTileK) {
+        tma_prefetch(params_.k, box * kBoxColumns, work.sequence.first_key + key, kv_head, sample);
+        tma_prefetch(params_.v, box * kBoxColumns, work.sequence.first_key + key, kv_head, sample);
+      }
     }
   }
 
@@ -67,29 +98,30 @@ class Producer {
     q_at_.advance();
   }
 
-  FUSEDOPS_INLINE void send_keys(const WorkTile& work, int kv_head, KeyTile keys) {
+  FUSEDOPS_INLINE void send_keys(Place place, KeyTile keys) {
     shared_.k_pipeline.wait_until_empty(k_at_);
     if (lane_index() == 0) {
       shared_.key_tiles[k_at_.stage()] = keys;
-      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k,
-                               shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0])),
-                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+      Barrier& done = shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0]));
+      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k, done, place.token, place.head, place.sample);
     }
     __syncwarp();
     k_at_.advance();
   }
 
-  FUSEDOPS_INLINE void send_values(const WorkTile& work, int kv_head, KeyTile keys) {
+  FUSEDOPS_INLINE void send_owed_values() {
+    if (owed_.token < 0) return;
     shared_.v_pipeline.wait_until_empty(v_at_);
     if (lane_index() == 0) {
-      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v,
-                               shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0])),
-                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+      Barrier& done = shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
+      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v, done, owed_.token, owed_.head, owed_.sample);
     }
     __syncwarp();
     v_at_.advance();
+    owed_.token = -1;
   }
 
+  Place owed_ = {-1};  // of the values that go with the last keys sent
   const HopperAttentionParams& params_;
   Shared& shared_;
   Cursor<kQueryStages> q_at_;
@@ -102,82 +134,116 @@ class Consumer {
       : problem_(problem), shared_(shared), index_(index), turns_(index) {}
 
   FUSEDOPS_INLINE void run() {
-    for (;; q_at_.advance()) {
-      shared_.q_pipeline.wait_until_full(q_at_);
-      const Assignment assignment = read_notice(shared_.assignments[q_at_.stage()]);
-      const int kind = assignment.kind;
-      if (kind == Assignment::kStop) return;
-
-      WorkTile work = assignment.work;
-      if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
-      const int group_query = work.first_query + index_ * kWgmmaRows;
-      const int warp_query = uniform(group_query + threadIdx.x % kWarpgroupSize / kWarpSize * kFragmentRows);
-      OnlineSoftmax softmax;
-      Output output;
-      if (kind == Assignment::kAttend && group_query < work.sequence.queries) {
-        attend(work, ScoreRules(work, warp_query), softmax, output);
+    for (Assignment next = wait_for_assignment(); next.kind != Assignment::kStop;) {
+      if (has_products(next)) {
+        attend(next);
       } else {
-        shared_.q_pipeline.release(q_at_);
-        if (kind == Assignment::kAttend) stand_by();
-        fill(output, 0.f);
+        stand_by(next);
+        next = wait_for_assignment();
       }
-      softmax.store(problem_, work, warp_query, output);
     }
   }
 
  private:
+  FUSEDOPS_INLINE Assignment wait_for_assignment() {
+    shared_.q_pipeline.wait_until_full(q_at_);
+    Assignment assignment = read_notice(shared_.assignments[q_at_.stage()]);
+    if constexpr (!Config::kPacked) assignment.work.sequence = problem_.whole();  // constants, which take no registers
+    return assignment;
+  }
+
+  FUSEDOPS_INLINE bool has_products(const Assignment& assignment) const {
+    const WorkTile& work = assignment.work;
+    return assignment.kind == Assignment::kAttend && work.first_query + index_ * kWgmmaRows < work.sequence.queries;
+  }
+
+  FUSEDOPS_INLINE int warp_query(const WorkTile& work) const {
+    return uniform(work.first_query + index_ * kWgmmaRows + threadIdx.x % kWarpgroupSize / kWarpSize * kFragmentRows);
+  }
+
   // The product for one tile's scores is issued together with the product of the previous tile's weights and values,
-  // so that the tensor cores have work while the softmax runs.
-  FUSEDOPS_INLINE void attend(const WorkTile& work, const ScoreRules& rules, OnlineSoftmax& softmax, Output& output) {
+  // so that the tensor cores have work while the softmax runs. Works on until `next` has nothing for this warpgroup.
+  FUSEDOPS_INLINE void attend(Assignment& next) {
     Scores scores;
     Weights weights;
+    Output output;
 
     KeyTile keys = wait_for_keys();
-    ScoreRules::Bits plan_bits = rules.load_plan_bits(problem_, keys);
+    if constexpr (kBridges) turns_.take();
     start_scores(scores);
-    ScoreRules::Bits kept = rules.kept(problem_.dropout, keys);
+    if constexpr (kBridges) turns_.pass();
+    ScoreRules::Bits plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
     wgmma_wait<0>();
-    finish_scores(scores, keys);
-    rules.apply(problem_, scores, keys, plan_bits);
-    softmax.absorb(problem_, scores);
-    pack_fragment<Config::kType>(weights, scores);
-    rules.drop(weights, kept);
-    if constexpr (Config::kPacked) clear_foreign_values(work.sequence.keys - keys.first_key());
-    fill(output, 0.f);
-
-    while (!keys.is_last()) {
-      keys = wait_for_keys();
-      plan_bits = rules.load_plan_bits(problem_, keys);
-      shared_.v_pipeline.wait_until_full(v_at_);
-      turns_.take();
-      start_scores(scores);
-      start_output(output, weights);
-      turns_.pass();
-
-      kept = rules.kept(problem_.dropout, keys);
-      wgmma_wait<1>();
+    for (;;) {
+      const WorkTile work = next.work;
+      const int first_query = warp_query(work);
+      const ScoreRules rules(work, first_query);
+      OnlineSoftmax softmax;
       finish_scores(scores, keys);
       rules.apply(problem_, scores, keys, plan_bits);
       softmax.absorb(problem_, scores);
-
-      wgmma_wait<0>();
-      finish_output(output, weights);
-      softmax.rescale(output);
       pack_fragment<Config::kType>(weights, scores);
-      rules.drop(weights, kept);
-    }
+      rules.drop(weights, rules.kept(problem_.dropout, keys));
+      if constexpr (Config::kPacked) clear_foreign_values(work.sequence.keys - keys.first_key());
+      fill(output, 0.f);
 
-    shared_.v_pipeline.wait_until_full(v_at_);
-    start_output(output, weights);
-    wgmma_wait<0>();
-    finish_output(output, weights);
+      while (!keys.is_last()) {
+        keys = wait_for_keys();
+        plan_bits = rules.load_plan_bits(problem_, keys);
+        shared_.v_pipeline.wait_until_full(v_at_);
+        turns_.take();
+        start_scores(scores);
+        start_output(output, weights);
+        turns_.pass();
+
+        const ScoreRules::Bits kept = rules.kept(problem_.dropout, keys);
+        wgmma_wait<1>();
+        finish_scores(scores, keys);
+        rules.apply(problem_, scores, keys, plan_bits);
+        softmax.absorb(problem_, scores);
+
+        wgmma_wait<0>();
+        finish_output(output, weights);
+        softmax.rescale(output);
+        pack_fragment<Config::kType>(weights, scores);
+        rules.drop(weights, kept);
+      }
+
+      if constexpr (kBridges) next = wait_for_assignment();
+      shared_.v_pipeline.wait_until_full(v_at_);
+      if (!kBridges || !has_products(next)) {
+        start_output(output, weights);
+        wgmma_wait<0>();
+        finish_output(output, weights);
+        softmax.store(problem_, work, first_query, output);
+        if constexpr (!kBridges) next = wait_for_assignment();
+        return;
+      }
+
+      keys = wait_for_keys();
+      turns_.take();
+      start_output(output, weights);
+      start_scores(scores);
+      turns_.pass();
+      wgmma_wait<1>();
+      finish_output(output, weights);
+      plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
+      softmax.store(problem_, work, first_query, output);
+      wgmma_wait<0>();
+    }
   }
 
-  // A warpgroup whose queries all lie past the end does no arithmetic, but keeps the stages and the turns moving.
-  FUSEDOPS_INLINE void stand_by() {
+  // Without keys, or with all its queries past the end, a warpgroup only keeps the stages and the turns moving.
+  FUSEDOPS_INLINE void stand_by(const Assignment& assignment) {
+    shared_.q_pipeline.release(q_at_);
+    q_at_.advance();
+    if (assignment.kind == Assignment::kNoKeys) {
+      Output nothing = {};
+      return OnlineSoftmax().store(problem_, assignment.work, warp_query(assignment.work), nothing);
+    }
     for (bool first = true, last = false; !last; first = false) {
       last = wait_for_keys().is_last();
-      if (!first) {
+      if (kBridges || !first) {
         turns_.take();
         turns_.pass();
       }
@@ -204,7 +270,9 @@ class Consumer {
     pin(scores);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
-    if (keys.is_last()) shared_.q_pipeline.release(q_at_);
+    if (!keys.is_last()) return;
+    shared_.q_pipeline.release(q_at_);
+    q_at_.advance();
   }
 
   FUSEDOPS_INLINE void start_output(Output& output, Weights& weights) {
@@ -243,6 +311,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     shared.k_pipeline.init(kReadingWarps);
     shared.v_pipeline.init(kReadingWarps);
     fence_barrier_init();
+    prefetch_map(params.q);
+    prefetch_map(params.k);
+    prefetch_map(params.v);
   }
   __syncthreads();
   wait_for_previous_kernel();

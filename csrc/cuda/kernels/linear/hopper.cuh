@@ -7,10 +7,11 @@
 #pragma once
 
 #include "linear/activation.cuh"
+#include "linear/rotation.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
-#include "tiles/fragment.cuh"
+#include "tiles/box.cuh"
 #include "tiles/pipeline.cuh"
 
 namespace fusedops {
@@ -28,6 +29,8 @@ constexpr int kTileDepth = kBoxColumns;
 constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Config::kTileN;
 constexpr int kWeightBoxes = Config::kTileN / Params::kWeightBoxRows;
 constexpr int kWeightBoxBytes = Params::kWeightBoxRows * kBoxRowBytes;
+constexpr int kSliceRows = Params::weight_slice_rows(Config::kTileN, kCluster);
+constexpr int kSlices = Params::kWeightBoxRows / kSliceRows;
 
 struct Stage {
   unsigned char x[Config::kTileM * kBoxRowBytes];
@@ -74,7 +77,7 @@ class TileOrder {
 
  private:
   static constexpr int kClusterRows = kCluster * Config::kTileM;
-  static constexpr int kBandRows = 2048;
+  static constexpr int kBandRows = Config::kBandRows;
   static constexpr u32 kBand = kBandRows / kClusterRows;
   const LinearGroup& group_;
   u32 down_, across_;
@@ -91,12 +94,13 @@ FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
       Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
       tma_load(shared_address(stage.x), params.x, done, depth, row);
 #pragma unroll
-      for (int own = 0; own < kWeightBoxes / kCluster; ++own) {
-        const int box = order.rank() * (kWeightBoxes / kCluster) + own, offset = box * Params::kWeightBoxRows;
+      for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
+        const int piece = order.rank() * (kWeightBoxes * kSlices / kCluster) + own;
+        const int offset = piece / kSlices * Params::kWeightBoxRows, within = piece % kSlices * kSliceRows;
         const TensorMap& map = offset < kOutputColumns ? params.weights[part] : params.up_weight;
         const int column = first_column + offset % kOutputColumns;
-        const int fast = Config::kTransposed ? column : depth, slow = Config::kTransposed ? depth : column;
-        const u32 destination = shared_address(stage.weights) + box * kWeightBoxBytes;
+        const int fast = Config::kTransposed ? column : depth, slow = (Config::kTransposed ? depth : column) + within;
+        const u32 destination = shared_address(stage.weights) + piece * kSliceRows * kBoxRowBytes;
         if constexpr (kCluster == 1) {
           tma_load(destination, map, done, fast, slow);
         } else {
@@ -123,13 +127,18 @@ class Consumer {
          index += tiles_a_round * order.step()) {
       const auto [row, part, column] = order.origin(index);
       part_ = part;
-      Bias bias;
-      if constexpr (Config::kBias) load_bias(bias, column);
-
-      // Zeroed here, since NVRTC 12 serialises products whose accumulators start undefined.
-      Sums sums[kRowBlocks] = {};
+      const int first_row = row + tile_row(0) + warp_ * kFragmentRows;
+      Sums sums[kRowBlocks];
+      start_from_bias(sums, column);
+      Residual residuals[kRowBlocks];
+      FragmentRotation rotation;
 #pragma unroll
-      for (int block = 0; block < kRowBlocks; ++block) pin(sums[block]);
+      for (int block = 0; Config::kResidual && block < kRowBlocks; ++block) {
+        load_residual(residuals[block], first_row + block * kWgmmaRows, column);
+      }
+      const bool rotates = Config::kRotaryDim > 0 && part < 2;
+      if (rotates) rotation.load(params_.group.rotation, first_row, after().rows);
+
       if constexpr (Config::kPingPong) turns.take();
       const Cursor<kStages> last = multiply(sums, steps);
       if constexpr (Config::kPingPong) {
@@ -142,7 +151,12 @@ class Consumer {
 #pragma unroll
       for (int block = 0; block < kRowBlocks; ++block) {
         pin(sums[block]);
-        finish(sums[block], bias, row + tile_row(block) + warp_ * kFragmentRows, column);
+        if (rotates) {
+          rotation.apply(params_.group.rotation, part, sums[block]);
+          if (block + 1 < kRowBlocks)
+            rotation.load(params_.group.rotation, first_row + (block + 1) * kWgmmaRows, after().rows);
+        }
+        finish(sums[block], residuals[block], first_row + block * kWgmmaRows, column);
       }
     }
     if constexpr (kHoldsBack) send_held(-1);
@@ -151,8 +165,7 @@ class Consumer {
 
  private:
   using Sums = Fragment<Config::kTileN>;
-  using Bias = u32[kOutputColumns / 8];
-  using Box = u32[kBoxColumns / 4];
+  using Residual = ArrivingBox[kOutputColumns / kBoxColumns];
 
   // Nothing hides a shared tile's epilogue, and the two products that training keeps would triple its stores. So they
   // wait in registers, and leave under the next tile's products.
@@ -165,17 +178,31 @@ class Consumer {
   FUSEDOPS_INLINE int part() const { return Config::kSiblings ? part_ : 0; }
   FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
 
-  // This lane's two of the 8 elements at `column + offset`, or zeros past the last column, which is a multiple of 8.
-  // A sibling that lacks the others' bias gets zeros too.
-  FUSEDOPS_INLINE u32 load_pair(const void* row, int column, int offset) const {
-    const u32* own = static_cast<const u32*>(row) + column / 2 + lane_in_quad();
-    const int columns = Config::kSiblings && row == nullptr ? 0 : after().columns;
-    return offset < columns - column ? own[offset / 2] : 0;
+  // The columns are a multiple of 8. A sibling that lacks the others' bias starts from zeros, as `up` does.
+  FUSEDOPS_INLINE void start_from_bias(Sums (&sums)[kRowBlocks], int column) const {
+    const u32* bias = static_cast<const u32*>(after().bias.data) + column / 2 + lane_in_quad();
+    const int columns = Config::kBias && after().bias.data != nullptr ? after().columns - column : 0;
+#pragma unroll
+    for (int i = 0; i < Config::kTileN / 2; i += 2) {
+      const bool exists = Config::kBias && column_of(i) < kOutputColumns && column_of(i) < columns;
+      const float2 pair = unpack<Config::kType>(exists ? bias[column_of(i) / 2] : 0);
+#pragma unroll
+      for (Sums& block : sums) block[i] = pair.x, block[i + 1] = pair.y;
+    }
+#pragma unroll
+    for (Sums& block : sums) pin(block);
   }
 
-  FUSEDOPS_INLINE void load_bias(Bias& bias, int column) const {
+  // It arrives under the products.
+  FUSEDOPS_INLINE void load_residual(Residual& residual, int first_row, int column) const {
+    const auto row = [&](int half) {
+      return static_cast<const Element<Config::kType>*>(after().residual.data) + column +
+             min(first_row + lane_row() + 8 * half, int(after().rows) - 1) * after().residual.stride;
+    };
 #pragma unroll
-    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(after().bias.data, column, 8 * i);
+    for (int box = 0; box < kOutputColumns / kBoxColumns; ++box) {
+      residual[box].load({row(0), row(1)}, box * kBoxColumns, after().columns - column);
+    }
   }
 
   // Leaves the last step's products in flight, and returns the stage that they read.
@@ -207,35 +234,20 @@ class Consumer {
     return previous;
   }
 
-  // These give values i and i + 1 of the fragment.
-  FUSEDOPS_INLINE static float2 biased_pair(const Sums& sums, const Bias& bias, int i) {
-    if constexpr (!Config::kBias) return {sums[i], sums[i + 1]};
-    const float2 added = unpack<Config::kType>(bias[i / 4]);
-    return {sums[i] + added.x, sums[i + 1] + added.y};
-  }
-
-  FUSEDOPS_INLINE float2 result_pair(const Sums& sums, const Bias& bias, int i, int row, int column) const {
-    float2 y = biased_pair(sums, bias, i);
-    y = {activate<Config::kActivation, Config::kType>(y.x), activate<Config::kActivation, Config::kType>(y.y)};
-    if constexpr (Config::kGated) y = {y.x * sums[i + kOutputColumns / 2], y.y * sums[i + kOutputColumns / 2 + 1]};
-    if constexpr (Config::kResidual) {
-      const Index own_row = min(row + lane_row() + 8 * half_of(i), int(after().rows) - 1);
-      const auto* start = static_cast<const Element<Config::kType>*>(after().residual.data);
-      const float2 added =
-          unpack<Config::kType>(load_pair(start + own_row * after().residual.stride, column, column_of(i)));
-      y = {y.x + added.x, y.y + added.y};
-    }
+  FUSEDOPS_INLINE static float result(const Sums& sums, int i) {
+    const float y = activate<Config::kActivation, Config::kType>(sums[i]);
+    if constexpr (Config::kGated) return y * sums[i + kOutputColumns / 2];
     return y;
   }
 
-  FUSEDOPS_INLINE void finish(const Sums& sums, const Bias& bias, int row, int column) {
+  FUSEDOPS_INLINE void finish(const Sums& sums, const Residual& residual, int row, int column) {
 #pragma unroll
     for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
       const int first = box / 2, up = first + kOutputColumns / 2;
       Box own;
       if constexpr (Config::kKeeps) {
         Box& before = kHoldsBack ? held_[box / kBoxColumns] : own;
-        round(before, [&](int i) { return biased_pair(sums, bias, first + i); });
+        round(before, [&](int i) { return float2{sums[first + i], sums[first + i + 1]}; });
         if constexpr (!kHoldsBack) send(before, Params::kBefore, row, column + box);
       }
       if constexpr (Config::kKeeps && Config::kGated) {
@@ -243,7 +255,13 @@ class Consumer {
         round(other, [&](int i) { return float2{sums[up + i], sums[up + i + 1]}; });
         if constexpr (!kHoldsBack) send(other, Params::kUp, row, column + box);
       }
-      round(own, [&](int i) { return result_pair(sums, bias, first + i, row, column); });
+      if constexpr (Config::kResidual) residual[box / kBoxColumns].deal(own);
+      round(own, [&](int i) {
+        const float2 y = {result(sums, first + i), result(sums, first + i + 1)};
+        if constexpr (!Config::kResidual) return y;
+        const float2 added = unpack<Config::kType>(own[i / 2]);
+        return float2{y.x + added.x, y.y + added.y};
+      });
       send(own, part(), row, column + box);
     }
     held_at_ = {row, 0, column};
@@ -298,6 +316,9 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
   if (threadIdx.x == 0) {
     shared.pipeline.init(kCluster * kSharers * kWarpgroupSize / kWarpSize);
     fence_barrier_init();
+    prefetch_map(params.x);
+    prefetch_map(params.weights[0]);
+    prefetch_map(params.results[0]);
   }
   if constexpr (kCluster > 1) {
     cluster_sync();
@@ -308,11 +329,11 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    shrink_registers<Config::kResidual ? 24 : 40>();
+    shrink_registers<24>();
     if (threadIdx.x == 0) produce(params, shared);
     __syncwarp();
   } else {
-    grow_registers<Config::kResidual ? 240 : 232>();
+    grow_registers<240>();
     Consumer(params, shared, warpgroup - 1).run();
   }
 

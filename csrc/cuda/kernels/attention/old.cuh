@@ -1,0 +1,261 @@
+// Flash attention for Hopper. Each block stays on its multiprocessor and works through many tiles of queries.
+//
+// One producer warp chooses the work, finds the visible key tiles and streams Q, K and V in with TMA. What it decided
+// travels through the same stages as the data. Each consumer warpgroup owns 64 queries.
+#pragma once
+
+#include "attention/boxes.cuh"
+#include "attention/softmax.cuh"
+#include "ptx/launch.cuh"
+#include "tiles/pipeline.cuh"
+
+namespace fusedops {
+
+constexpr int kConsumers = Config::kTileQ / kWgmmaRows;
+constexpr int kQueryBoxBytes = Config::kTileQ * kBoxRowBytes, kKeyBoxBytes = Config::kTileK * kBoxRowBytes;
+constexpr int kQueryStages = Config::kQueryStages, kKeyStages = Config::kKeyStages;
+
+struct Shared {
+  unsigned char q[kQueryStages][kBoxes * kQueryBoxBytes];
+  unsigned char k[kKeyStages][kBoxes * kKeyBoxBytes];
+  unsigned char v[kKeyStages][kBoxes * kKeyBoxBytes];
+  Pipeline<kQueryStages> q_pipeline;
+  Pipeline<kKeyStages> k_pipeline, v_pipeline;
+  Assignment assignments[kQueryStages];
+  KeyTile key_tiles[kKeyStages];
+};
+static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+class Producer {
+ public:
+  FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
+
+  FUSEDOPS_INLINE void run() {
+    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work, u32) { feed(work); });
+    send_queries({Assignment::kStop});
+  }
+
+ private:
+  // K runs one tile ahead of V, as the consumers use them.
+  FUSEDOPS_INLINE void feed(const WorkTile& work) {
+    const AttentionProblem& problem = params_.common.problem;
+    const int kv_head = kv_head_of(problem, work.head);
+    VisibleKeyTiles tiles(problem, work);
+    KeyTile current = tiles.next(problem), previous = {KeyTile::kNone};
+    send_queries({current.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
+    while (current.exists() || previous.exists()) {
+      const KeyTile following = tiles.next(problem);
+      if (current.exists())
+        send_keys(work, kv_head, {following.exists() ? current.word : current.word | KeyTile::kLast});
+      if (previous.exists()) send_values(work, kv_head, previous);
+      previous = current;
+      current = following;
+    }
+  }
+
+  FUSEDOPS_INLINE void send_queries(const Assignment& assignment) {
+    shared_.q_pipeline.wait_until_empty(q_at_);
+    if (lane_index() == 0) {
+      const WorkTile& work = assignment.work;
+      const bool attends = assignment.kind == Assignment::kAttend;
+      shared_.assignments[q_at_.stage()] = assignment;
+      Barrier& done = shared_.q_pipeline.expect(q_at_, attends ? sizeof(shared_.q[0]) : 0);
+      const int token = work.sequence.first_query + work.first_query;
+      if (attends) load_boxes<kQueryBoxBytes>(shared_.q[q_at_.stage()], params_.q, done, token, work.head, work.sample);
+    }
+    __syncwarp();
+    q_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void send_keys(const WorkTile& work, int kv_head, KeyTile keys) {
+    shared_.k_pipeline.wait_until_empty(k_at_);
+    if (lane_index() == 0) {
+      shared_.key_tiles[k_at_.stage()] = keys;
+      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k,
+                               shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0])),
+                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+    }
+    __syncwarp();
+    k_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void send_values(const WorkTile& work, int kv_head, KeyTile keys) {
+    shared_.v_pipeline.wait_until_empty(v_at_);
+    if (lane_index() == 0) {
+      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v,
+                               shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0])),
+                               work.sequence.first_key + keys.first_key(), kv_head, work.sample);
+    }
+    __syncwarp();
+    v_at_.advance();
+  }
+
+  const HopperAttentionParams& params_;
+  Shared& shared_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kKeyStages> k_at_, v_at_;
+};
+
+class Consumer {
+ public:
+  FUSEDOPS_INLINE Consumer(const AttentionProblem& problem, Shared& shared, int index)
+      : problem_(problem), shared_(shared), index_(index), turns_(index) {}
+
+  FUSEDOPS_INLINE void run() {
+    for (;; q_at_.advance()) {
+      shared_.q_pipeline.wait_until_full(q_at_);
+      const Assignment assignment = read_notice(shared_.assignments[q_at_.stage()]);
+      const int kind = assignment.kind;
+      if (kind == Assignment::kStop) return;
+
+      WorkTile work = assignment.work;
+      if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
+      const int group_query = work.first_query + index_ * kWgmmaRows;
+      const int warp_query = uniform(group_query + threadIdx.x % kWarpgroupSize / kWarpSize * kFragmentRows);
+      OnlineSoftmax softmax;
+      Output output;
+      if (kind == Assignment::kAttend && group_query < work.sequence.queries) {
+        attend(work, ScoreRules(work, warp_query), softmax, output);
+      } else {
+        shared_.q_pipeline.release(q_at_);
+        if (kind == Assignment::kAttend) stand_by();
+        fill(output, 0.f);
+      }
+      softmax.store(problem_, work, warp_query, output);
+    }
+  }
+
+ private:
+  // The product for one tile's scores is issued together with the product of the previous tile's weights and values,
+  // so that the tensor cores have work while the softmax runs.
+  FUSEDOPS_INLINE void attend(const WorkTile& work, const ScoreRules& rules, OnlineSoftmax& softmax, Output& output) {
+    Scores scores;
+    Weights weights;
+
+    KeyTile keys = wait_for_keys();
+    ScoreRules::Bits plan_bits = rules.load_plan_bits(problem_, keys);
+    start_scores(scores);
+    ScoreRules::Bits kept = rules.kept(problem_.dropout, keys);
+    wgmma_wait<0>();
+    finish_scores(scores, keys);
+    rules.apply(problem_, scores, keys, plan_bits);
+    softmax.absorb(problem_, scores);
+    pack_fragment<Config::kType>(weights, scores);
+    rules.drop(weights, kept);
+    if constexpr (Config::kPacked) clear_foreign_values(work.sequence.keys - keys.first_key());
+    fill(output, 0.f);
+
+    while (!keys.is_last()) {
+      keys = wait_for_keys();
+      plan_bits = rules.load_plan_bits(problem_, keys);
+      shared_.v_pipeline.wait_until_full(v_at_);
+      turns_.take();
+      start_scores(scores);
+      start_output(output, weights);
+      turns_.pass();
+
+      kept = rules.kept(problem_.dropout, keys);
+      wgmma_wait<1>();
+      finish_scores(scores, keys);
+      rules.apply(problem_, scores, keys, plan_bits);
+      softmax.absorb(problem_, scores);
+
+      wgmma_wait<0>();
+      finish_output(output, weights);
+      softmax.rescale(output);
+      pack_fragment<Config::kType>(weights, scores);
+      rules.drop(weights, kept);
+    }
+
+    shared_.v_pipeline.wait_until_full(v_at_);
+    start_output(output, weights);
+    wgmma_wait<0>();
+    finish_output(output, weights);
+  }
+
+  // A warpgroup whose queries all lie past the end does no arithmetic, but keeps the stages and the turns moving.
+  FUSEDOPS_INLINE void stand_by() {
+    for (bool first = true, last = false; !last; first = false) {
+      last = wait_for_keys().is_last();
+      if (!first) {
+        turns_.take();
+        turns_.pass();
+      }
+      shared_.k_pipeline.release(k_at_);
+      k_at_.advance();
+      shared_.v_pipeline.wait_until_full(v_at_);
+      shared_.v_pipeline.release(v_at_);
+      v_at_.advance();
+    }
+  }
+
+  FUSEDOPS_INLINE KeyTile wait_for_keys() {
+    shared_.k_pipeline.wait_until_full(k_at_);
+    return read_notice(shared_.key_tiles[k_at_.stage()]);
+  }
+
+  FUSEDOPS_INLINE void start_scores(Scores& scores) {
+    start_over_channels<kQueryBoxBytes, kKeyBoxBytes>(
+        scores, shared_address(shared_.q[q_at_.stage()]) + index_ * kWgmmaRows * kBoxRowBytes,
+        shared_address(shared_.k[k_at_.stage()]));
+  }
+
+  FUSEDOPS_INLINE void finish_scores(Scores& scores, KeyTile keys) {
+    pin(scores);
+    shared_.k_pipeline.release(k_at_);
+    k_at_.advance();
+    if (keys.is_last()) shared_.q_pipeline.release(q_at_);
+  }
+
+  FUSEDOPS_INLINE void start_output(Output& output, Weights& weights) {
+    start_over_tokens(output, weights, shared_address(shared_.v[v_at_.stage()]));
+  }
+
+  FUSEDOPS_INLINE void finish_output(Output& output, Weights& weights) {
+    pin(output);
+    pin(weights);
+    shared_.v_pipeline.release(v_at_);
+    v_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void clear_foreign_values(int own_rows) {
+    if (own_rows >= Config::kTileK) return;
+    shared_.v_pipeline.wait_until_full(v_at_);
+    clear_rows<kKeyBoxBytes, kBoxes>(shared_.v[v_at_.stage()], own_rows);
+    fence_async_reads();
+    named_sync(Turns<kConsumers>::kFirstFreeBarrier + index_, kWarpgroupSize);
+  }
+
+  const AttentionProblem& problem_;
+  Shared& shared_;
+  const int index_;
+  Turns<kConsumers> turns_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kKeyStages> k_at_, v_at_;
+};
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
+    fusedops_attention_hopper(const __grid_constant__ HopperAttentionParams params) {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  if (threadIdx.x == 0) {
+    constexpr int kReadingWarps = kConsumers * kWarpgroupSize / kWarpSize;
+    shared.q_pipeline.init(kReadingWarps);
+    shared.k_pipeline.init(kReadingWarps);
+    shared.v_pipeline.init(kReadingWarps);
+    fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  // The producer hands most of its registers to the consumers.
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
+  if (warpgroup == 0) {
+    shrink_registers<kConsumers == 3 ? 32 : 40>();
+    if (uniform(threadIdx.x / kWarpSize) == 0) Producer(params, shared).run();
+  } else {
+    grow_registers<kConsumers == 3 ? 160 : 232>();
+    Consumer(params.common.problem, shared, warpgroup - 1).run();
+  }
+}
+
+}  // namespace fusedops

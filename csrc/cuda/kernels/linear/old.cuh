@@ -1,0 +1,323 @@
+// y = activation(x W + bias) * (x U) + residual for Hopper, as a persistent kernel with one producer thread and two
+// consumer warpgroups.
+//
+// In ping-pong each consumer takes whole tiles in turn, which hides one's epilogue under the other's products.
+// Otherwise both share a larger tile, which moves fewer bytes a product. The blocks of a cluster work on adjacent rows
+// and each loads its share of the weights for all. Sibling products lie side by side, as one wide matrix.
+#pragma once
+
+#include "linear/activation.cuh"
+#include "ptx/launch.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "tiles/fragment.cuh"
+#include "tiles/pipeline.cuh"
+
+namespace fusedops {
+
+using Params = HopperLinearParams;
+
+constexpr int kConsumers = 2;
+constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+constexpr int kCluster = Config::kCluster;
+constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // consumers on one tile
+constexpr int kRowBlocks = Config::kTileM / kSharers / kWgmmaRows;
+constexpr int kTileDepth = kBoxColumns;
+
+// A gated tile holds the gate's columns and then the same columns of `up`, so each thread ends up with matching pairs.
+constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Config::kTileN;
+constexpr int kWeightBoxes = Config::kTileN / Params::kWeightBoxRows;
+constexpr int kWeightBoxBytes = Params::kWeightBoxRows * kBoxRowBytes;
+
+struct Stage {
+  unsigned char x[Config::kTileM * kBoxRowBytes];
+  unsigned char weights[kWeightBoxes * kWeightBoxBytes];
+};
+
+constexpr int kOutputBuffers = 2;
+using OutputBuffers = unsigned char[kConsumerWarps][kOutputBuffers][Params::kOutputBoxRows * kBoxRowBytes];
+constexpr int kBarrierBytes = 1024;
+constexpr int kStages = (kHopperSharedBytes - sizeof(OutputBuffers) - kBarrierBytes) / sizeof(Stage);
+
+struct Shared {
+  Stage stages[kStages];
+  OutputBuffers output;
+  Pipeline<kStages> pipeline;
+};
+static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+// Tiles are visited in bands of rows, down each column of a band first, so that the tiles in flight share L2.
+class TileOrder {
+ public:
+  struct Origin {
+    int row, part, column;
+  };
+
+  FUSEDOPS_INLINE explicit TileOrder(const Params& params)
+      : group_(params.group),
+        down_(ceil_div(int(group_.parts[0].epilogue.rows), kClusterRows)),
+        across_(group_.tiles(kOutputColumns)) {}
+
+  FUSEDOPS_INLINE u32 count() const { return down_ * across_; }
+  FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kCluster; }
+  FUSEDOPS_INLINE static u32 step() { return gridDim.x / kCluster; }
+  FUSEDOPS_INLINE static int rank() { return blockIdx.x % kCluster; }
+
+  FUSEDOPS_INLINE Origin origin(u32 index) const {
+    const u32 band_start = index / (kBand * across_) * kBand, within = index % (kBand * across_);
+    const u32 height = min(kBand, down_ - band_start);
+    const int row = int(band_start + within % height) * kClusterRows + rank() * Config::kTileM, tile = within / height;
+    if constexpr (!Config::kSiblings) return {row, 0, tile * kOutputColumns};
+    const auto [part, column] = group_.tile(tile, kOutputColumns);
+    return {row, part, column};
+  }
+
+ private:
+  static constexpr int kClusterRows = kCluster * Config::kTileM;
+  static constexpr int kBandRows = 2048;
+  static constexpr u32 kBand = kBandRows / kClusterRows;
+  const LinearGroup& group_;
+  u32 down_, across_;
+};
+
+FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
+  const TileOrder order(params);
+  Cursor<kStages> at;
+  for (u32 index = order.first(); index < order.count(); index += order.step()) {
+    const auto [row, part, first_column] = order.origin(index);
+    for (int depth = 0; depth < params.group.parts[0].depth; depth += kTileDepth, at.advance()) {
+      shared.pipeline.wait_until_empty(at);
+      Stage& stage = shared.stages[at.stage()];
+      Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
+      tma_load(shared_address(stage.x), params.x, done, depth, row);
+#pragma unroll
+      for (int own = 0; own < kWeightBoxes / kCluster; ++own) {
+        const int box = order.rank() * (kWeightBoxes / kCluster) + own, offset = box * Params::kWeightBoxRows;
+        const TensorMap& map = offset < kOutputColumns ? params.weights[part] : params.up_weight;
+        const int column = first_column + offset % kOutputColumns;
+        const int fast = Config::kTransposed ? column : depth, slow = Config::kTransposed ? depth : column;
+        const u32 destination = shared_address(stage.weights) + box * kWeightBoxBytes;
+        if constexpr (kCluster == 1) {
+          tma_load(destination, map, done, fast, slow);
+        } else {
+          tma_multicast<kCluster>(destination, map, done, fast, slow);
+        }
+      }
+    }
+  }
+}
+
+class Consumer {
+ public:
+  FUSEDOPS_INLINE Consumer(const Params& params, Shared& shared, int index)
+      : params_(params), shared_(shared), index_(index), warp_(uniform(threadIdx.x % kWarpgroupSize / kWarpSize)) {}
+
+  FUSEDOPS_INLINE void run() {
+    const TileOrder order(params_);
+    const int steps = ceil_div(params_.group.parts[0].depth, kTileDepth);
+    const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
+    Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
+    at_.skip(lead * steps);
+
+    for (u32 index = order.first() + lead * order.step(); index < order.count();
+         index += tiles_a_round * order.step()) {
+      const auto [row, part, column] = order.origin(index);
+      part_ = part;
+      Bias bias;
+      if constexpr (Config::kBias) load_bias(bias, column);
+
+      // Zeroed here, since NVRTC 12 serialises products whose accumulators start undefined.
+      Sums sums[kRowBlocks] = {};
+#pragma unroll
+      for (int block = 0; block < kRowBlocks; ++block) pin(sums[block]);
+      if constexpr (Config::kPingPong) turns.take();
+      const Cursor<kStages> last = multiply(sums, steps);
+      if constexpr (Config::kPingPong) {
+        turns.pass();
+        at_.skip(steps);
+      }
+      wgmma_wait<0>();
+      shared_.pipeline.release<kCluster>(last);
+
+#pragma unroll
+      for (int block = 0; block < kRowBlocks; ++block) {
+        pin(sums[block]);
+        finish(sums[block], bias, row + tile_row(block) + warp_ * kFragmentRows, column);
+      }
+    }
+    if constexpr (kHoldsBack) send_held(-1);
+    if (lane_index() == 0) tma_wait_for_store_reads<0>();
+  }
+
+ private:
+  using Sums = Fragment<Config::kTileN>;
+  using Bias = u32[kOutputColumns / 8];
+  using Box = u32[kBoxColumns / 4];
+
+  // Nothing hides a shared tile's epilogue, and the two products that training keeps would triple its stores. So they
+  // wait in registers, and leave under the next tile's products.
+  static constexpr bool kHoldsBack = Config::kKeeps && Config::kGated && !Config::kPingPong && !Config::kBias;
+
+  FUSEDOPS_INLINE int tile_row(int block) const {
+    return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows;
+  }
+
+  FUSEDOPS_INLINE int part() const { return Config::kSiblings ? part_ : 0; }
+  FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
+
+  // This lane's two of the 8 elements at `column + offset`, or zeros past the last column, which is a multiple of 8.
+  // A sibling that lacks the others' bias gets zeros too.
+  FUSEDOPS_INLINE u32 load_pair(const void* row, int column, int offset) const {
+    const u32* own = static_cast<const u32*>(row) + column / 2 + lane_in_quad();
+    const int columns = Config::kSiblings && row == nullptr ? 0 : after().columns;
+    return offset < columns - column ? own[offset / 2] : 0;
+  }
+
+  FUSEDOPS_INLINE void load_bias(Bias& bias, int column) const {
+#pragma unroll
+    for (int i = 0; i < kOutputColumns / 8; ++i) bias[i] = load_pair(after().bias.data, column, 8 * i);
+  }
+
+  // Leaves the last step's products in flight, and returns the stage that they read.
+  FUSEDOPS_INLINE Cursor<kStages> multiply(Sums (&sums)[kRowBlocks], int steps) {
+    Cursor<kStages> previous;
+    for (int step = 0; step < steps; ++step) {
+      shared_.pipeline.wait_until_full(at_);
+      const Stage& stage = shared_.stages[at_.stage()];
+      const Descriptor x(shared_address(stage.x) + tile_row(0) * kBoxRowBytes);
+      const Descriptor weights(shared_address(stage.weights), kWeightBoxBytes);
+      wgmma_begin();
+#pragma unroll
+      for (int depth = 0; depth < kTileDepth; depth += kWgmmaDepth) {
+        const int along_row = depth * size_of(Config::kType);
+        const u64 b = weights.at(Config::kTransposed ? depth * kBoxRowBytes : along_row);
+#pragma unroll
+        for (int block = 0; block < kRowBlocks; ++block) {
+          wgmma<Config::kType, Config::kTransposed>(sums[block], x.at(block * kWgmmaRows * kBoxRowBytes + along_row), b,
+                                                    true);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) shared_.pipeline.release<kCluster>(previous);
+      if constexpr (kHoldsBack) send_held(step);
+      previous = at_;
+      at_.advance();
+    }
+    return previous;
+  }
+
+  // These give values i and i + 1 of the fragment.
+  FUSEDOPS_INLINE static float2 biased_pair(const Sums& sums, const Bias& bias, int i) {
+    if constexpr (!Config::kBias) return {sums[i], sums[i + 1]};
+    const float2 added = unpack<Config::kType>(bias[i / 4]);
+    return {sums[i] + added.x, sums[i + 1] + added.y};
+  }
+
+  FUSEDOPS_INLINE float2 result_pair(const Sums& sums, const Bias& bias, int i, int row, int column) const {
+    float2 y = biased_pair(sums, bias, i);
+    y = {activate<Config::kActivation, Config::kType>(y.x), activate<Config::kActivation, Config::kType>(y.y)};
+    if constexpr (Config::kGated) y = {y.x * sums[i + kOutputColumns / 2], y.y * sums[i + kOutputColumns / 2 + 1]};
+    if constexpr (Config::kResidual) {
+      const Index own_row = min(row + lane_row() + 8 * half_of(i), int(after().rows) - 1);
+      const auto* start = static_cast<const Element<Config::kType>*>(after().residual.data);
+      const float2 added =
+          unpack<Config::kType>(load_pair(start + own_row * after().residual.stride, column, column_of(i)));
+      y = {y.x + added.x, y.y + added.y};
+    }
+    return y;
+  }
+
+  FUSEDOPS_INLINE void finish(const Sums& sums, const Bias& bias, int row, int column) {
+#pragma unroll
+    for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
+      const int first = box / 2, up = first + kOutputColumns / 2;
+      Box own;
+      if constexpr (Config::kKeeps) {
+        Box& before = kHoldsBack ? held_[box / kBoxColumns] : own;
+        round(before, [&](int i) { return biased_pair(sums, bias, first + i); });
+        if constexpr (!kHoldsBack) send(before, Params::kBefore, row, column + box);
+      }
+      if constexpr (Config::kKeeps && Config::kGated) {
+        Box& other = kHoldsBack ? held_[(kOutputColumns + box) / kBoxColumns] : own;
+        round(other, [&](int i) { return float2{sums[up + i], sums[up + i + 1]}; });
+        if constexpr (!kHoldsBack) send(other, Params::kUp, row, column + box);
+      }
+      round(own, [&](int i) { return result_pair(sums, bias, first + i, row, column); });
+      send(own, part(), row, column + box);
+    }
+    held_at_ = {row, 0, column};
+  }
+
+  template <class Pair>
+  FUSEDOPS_INLINE static void round(Box& box, Pair pair) {
+#pragma unroll
+    for (int i = 0; i < kBoxColumns / 4; ++i) {
+      const float2 values = pair(2 * i);
+      box[i] = pack<Config::kType>(values.x, values.y);
+    }
+  }
+
+  // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
+  FUSEDOPS_INLINE void send(const Box& box, int result, int row, int column) {
+    const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
+    buffer_ ^= 1;
+    if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
+    __syncwarp();
+    store_box_rows(buffer, box);
+    fence_async_reads();
+    __syncwarp();
+    if (lane_index() == 0) tma_store(params_.results[result], buffer, column, row);
+  }
+
+  // Sends the held box whose turn this step is, or with a negative step all of them.
+  FUSEDOPS_INLINE void send_held(int step) {
+    constexpr int kStepsApart = 3;  // a shared tile has at least 16 steps
+    if (held_at_.row < 0) return;
+#pragma unroll
+    for (int box = 0; box < kWeightBoxes; ++box) {
+      if (step >= 0 && step != (box + 1) * kStepsApart) continue;
+      const int offset = box * kBoxColumns;
+      send(held_[box], offset < kOutputColumns ? Params::kBefore : Params::kUp, held_at_.row,
+           held_at_.column + offset % kOutputColumns);
+    }
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  const int index_, warp_;
+  Cursor<kStages> at_;
+  int buffer_ = 0, part_ = 0;
+  Box held_[kWeightBoxes];
+  TileOrder::Origin held_at_ = {-1};
+};
+
+extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
+    fusedops_linear_hopper(const __grid_constant__ Params params) {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  if (threadIdx.x == 0) {
+    shared.pipeline.init(kCluster * kSharers * kWarpgroupSize / kWarpSize);
+    fence_barrier_init();
+  }
+  if constexpr (kCluster > 1) {
+    cluster_sync();
+  } else {
+    __syncthreads();
+  }
+  wait_for_previous_kernel();
+
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
+  if (warpgroup == 0) {
+    shrink_registers<Config::kResidual ? 24 : 40>();
+    if (threadIdx.x == 0) produce(params, shared);
+    __syncwarp();
+  } else {
+    grow_registers<Config::kResidual ? 240 : 232>();
+    Consumer(params, shared, warpgroup - 1).run();
+  }
+
+  // A block must outlive its neighbours' last arrivals on its barriers.
+  if constexpr (kCluster > 1) cluster_sync();
+}
+
+}  // namespace fusedops

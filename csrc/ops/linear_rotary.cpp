@@ -1,0 +1,111 @@
+// The projections of q, k and v, with the rotary embedding of q and k as their epilogue.
+#include "cuda/launch/launch.h"
+#include "ops/layer.h"
+#include "ops/rotary.h"
+
+namespace fusedops::ops {
+namespace {
+
+// [samples, tokens, heads, dim], from a result's column `first` on.
+Tensor heads_of(const Operand& y, Index first, Index heads, Index dim) {
+  return *y.view({y.size(0), y.size(1), heads, dim}, {y.stride(0), y.stride(1), dim, 1}, first).tensor;
+}
+
+Tensor over_heads(const Operand& table) {
+  return *table
+              .view({table.size(0), table.size(1), 1, table.size(2)},
+                    {table.stride(0), table.stride(1), 0, table.stride(2)})
+              .tensor;
+}
+
+// One wide product becomes the siblings that it holds side by side.
+void split_columns(LinearGroup& group, int q_columns, int k_columns) {
+  const LinearProblem whole = group.parts[0];
+  const auto skip = [](Rows& rows, Index elements) {
+    if (rows.data != nullptr) rows.data = static_cast<char*>(rows.data) + elements * size_of(rows.dtype);
+  };
+  const int edges[] = {0, q_columns, q_columns + k_columns, whole.epilogue.columns};
+  group.count = edges[2] < edges[3] ? 3 : 2;
+  for (int i = 0; i < group.count; ++i) {
+    LinearProblem& part = group.parts[i] = whole;
+    skip(part.weight, whole.weight_transposed ? edges[i] : edges[i] * whole.weight.stride);
+    skip(part.epilogue.y, edges[i]);
+    skip(part.epilogue.bias, edges[i]);
+    part.epilogue.columns = edges[i + 1] - edges[i];
+  }
+}
+
+bool try_one_launch(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                    const Rotation& r) {
+  const auto suits = [&](const Operand& operand) {
+    return !operand || (operand.type == x.type && operand.last_axis_is_dense());
+  };
+  const bool alike = suits(r.cos) && r.sin.strides == r.cos.strides && suits(r.norm.q_gain) && suits(r.norm.k_gain);
+  std::optional<LinearGroup> group = alike ? group_of(call, x, layers, results) : std::nullopt;
+  if (!group) return false;
+  const int dim = int(r.q.size(3));
+  if (layers.size() == 1) split_columns(*group, int(r.q.size(2)) * dim, int(r.k.size(2)) * dim);
+  const Strided table = r.cos.strided();
+  group->rotation = {dim,
+                     int(x.size(1)),
+                     r.cos.data,
+                     r.sin.data,
+                     table.strides[0],
+                     table.strides[1],
+                     {r.norm.q_gain.data, r.norm.k_gain.data},
+                     float(r.norm.eps),
+                     float(r.norm.gain_offset)};
+  return cuda::try_linear(*group, call.stream());
+}
+
+std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, OptionalTensor bias0,
+                                                 OptionalTensor weight1, OptionalTensor bias1, OptionalTensor weight2,
+                                                 OptionalTensor bias2, Tensor cos, Tensor sin, int64_t q_heads,
+                                                 int64_t k_heads, OptionalTensor q_gain, OptionalTensor k_gain,
+                                                 double eps, double gain_offset) {
+  Operand x("x", input);
+  const Call call("_linear_rotary", x);
+  call.require(x.rank() == 3 && cos.dim() == 3 && sin.dim() == 3, "x, cos and sin must be [samples, tokens, channels]");
+  call.require(weight1 || !weight2, "weight2 needs a weight1");
+  std::vector<Layer> layers = {{{"weight0", weight0}, {"bias0", bias0}}};
+  if (weight1) layers.push_back({{"weight1", weight1}, {"bias1", bias1}});
+  if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
+  check_layers(call, x, layers, "none");
+
+  const Index dim = call.bounded(cos.size(2), "cos's last axis");
+  const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
+  const bool fits = weight1 ? weight0.size(0) == q_columns && weight1->size(0) == k_columns
+                            : weight0.size(0) >= q_columns + k_columns;
+  call.require(q_columns > 0 && k_columns > 0 && fits, "the weights do not give ", q_heads, " and ", k_heads,
+               " heads of ", dim, " channels");
+
+  std::vector<Tensor> y = empty_results(call, x, layers);
+  const Tensor k = weight1 ? heads_of({"k", y[1]}, 0, k_heads, dim) : heads_of({"k", y[0]}, q_columns, k_heads, dim);
+  const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
+  const Rotation rotation(heads_of({"q", y[0]}, 0, q_heads, dim), k, over_heads({"cos", cos}), over_heads({"sin", sin}),
+                          /*interleaved=*/false, /*per_channel=*/true, norm);
+  check_rotation(call, rotation);
+  if (!try_one_launch(call, x, layers, y, rotation)) {
+    fill_results(call, x, layers, y);
+    run_rotation(call, rotation, rotation.q, rotation.k);
+  }
+  while (y.size() < kMaxSiblings) y.push_back(call.or_nothing({}));
+  return {y[0], y[1], y[2]};
+}
+
+void implement(Library& library) { library.impl("_linear_rotary", TORCH_BOX(&linear_rotary)); }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
+  // One to three plain linears of one x, whose q and k are then turned as `_rotary` would, by tables with an entry for
+  // each channel of a head. They are the first two results or, without a weight1, the first columns of the only one.
+  library.def(
+      "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
+      "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "
+      "float eps=0.0, float gain_offset=0.0) -> (Tensor, Tensor, Tensor)");
+}
+
+FUSEDOPS_IMPLEMENT(implement)
+
+}  // namespace fusedops::ops

@@ -1,0 +1,190 @@
+"""Passes over a large product's result, taken into its epilogue. They save memory traffic, and only on Hopper."""
+
+import math
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusedops.ops.registry import TYPE_NUMBERS, ops
+from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.linear import PRODUCTS, parameters_of, projection_of
+from fusedops.patterns.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_tensor,
+    is_written,
+    results_of,
+    same_shape,
+    sole_user,
+    value,
+)
+from fusedops.patterns.refusal import expect
+from fusedops.patterns.writes import is_pure, storages
+
+MANY_ROWS = 2048  # fewer stay in L2, where a pass of its own costs little
+HEAD_DIMS = (64, 128)
+VECTOR = 8  # 16-bit elements
+
+# The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
+LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
+
+
+def has_epilogues(x: Node) -> bool:
+    """Whether a product with these rows is for our Hopper kernel. Packed rows, whose number is unknown, are."""
+    card, sizes = card_of(x), value(x).shape[:-1]
+    rows = math.prod(size if isinstance(size, int) else size.node.hint or MANY_ROWS for size in sizes)
+    return card is not None and card.arch == 90 and value(x).dtype != torch.float32 and rows >= MANY_ROWS
+
+
+def join_residual(edit: Edit, fused: Node) -> None:
+    """y, total = _add_norm(linear(h), residual)  ->  total = _linear(h, residual), y = _norm(total)"""
+    expect(not os.environ.get("NORES"))  # TUNE
+    named = arguments(fused)
+    expect(named["residual"] is not None and not named["dropout_p"] and has_epilogues(named["x"]))
+    residual, product = sorted([named["x"], named["residual"]])
+    expect(calls(product, *PRODUCTS, *RESHAPES) and product is not residual)
+    layer, total = projection_of(product), value(product)
+    expect(all(map(sole_user, (layer.product, *layer.reshapes, product))) and value(residual).dtype == total.dtype)
+    expect(same_shape(total.shape[-1:], value(layer.product).shape[-1:]) and not is_written(product))
+    expect(all(isinstance(size, int) and size % VECTOR == 0 for size in value(layer.weight).shape))
+    results = dict(results_of(fused)) if calls(fused, ops._add_norm) else {0: fused}
+    expect(0 in results and (len(results) == len(fused.users) or calls(fused, ops._norm)))
+
+    edit.start(fused)
+    shape = [*(edit.size(product, axis) for axis in range(total.dim() - 1)), edit.size(layer.x, -1)]
+    x = edit.emit(aten.reshape.default, edit.cast(layer.x, total.dtype), shape)
+    added = edit.emit(ops._linear.default, x, *parameters_of(edit, layer, total.dtype), "none", None, None, residual)
+    new = edit.emit(ops._norm.default, added, None, *fused.args[2:]), added
+    edit.replace({old: new[index] for index, old in results.items()})
+
+
+def join_rotary(edit: Edit, rotary: Node) -> None:
+    """q, k, v = _sibling_linear(x); _rotary(view(q), view(k))  ->  q, k, v = _linear_rotary(x); view(q), view(k)
+
+    So too for one linear whose first columns are q and k.
+    """
+    expect(not os.environ.get("NOROT"))  # TUNE
+    named, turned = arguments(rotary), dict(results_of(rotary))
+    q, k, cos, sin = (expect(named[name]) for name in ("q", "k", "cos", "sin"))
+    dtype, dim = value(q).dtype, value(q).shape[-1]
+    expect(len(turned) == len(rotary.users) == 2 and named["per_channel"] and not named["interleaved"])
+    expect(isinstance(dim, int) and dim in HEAD_DIMS and same_shape(value(cos).shape[-1:], [dim]))
+    expect(TYPE_NUMBERS[named["q_dtype"]] == TYPE_NUMBERS[named["k_dtype"]] == dtype)
+    expect(all(value(node).dtype == dtype for node in rotary.all_input_nodes))
+
+    product = _product_behind(q)
+    expect(_product_behind(k) is product and has_epilogues(first(product)))
+    views = sorted(_views_before(product, rotary))
+    expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
+    q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
+    orders = (order for order in LAYOUTS.get(value(q).dim(), []) if _has_heads(q, order, q_whole, 0))
+    order = expect(next(orders, None))
+    q_heads, k_heads = (value(node).shape[order[-2]] for node in (q, k))
+    k_start = 0 if k_whole is not q_whole else q_heads * dim
+    expect(_has_heads(k, order, k_whole, k_start) and same_shape(*(_rows(node, order) for node in (q, k))))
+    expect(k_whole is q_whole or (q_whole.shape[-1], k_whole.shape[-1]) == (q_heads * dim, k_heads * dim))
+    expect(same_shape([value(cos).shape[order[-2]]], [1]) and not storages(product) & (storages(cos) | storages(sin)))
+
+    # Whatever else reads the product must do so later, and only the columns that are not turned.
+    ends = {storages(q).pop(): q_heads * dim} | {storages(k).pop(): k_start + k_heads * dim}
+    kept = [view for view in views if view.users.keys() - {*views, rotary}]
+    expect(product.users.keys() <= set(views))
+    expect(all(user in views or user > rotary for view in kept for user in view.users))
+    expect(all(_starts_from(view, ends.get(storages(view).pop(), 0), q_whole.shape[-1]) for view in kept))
+
+    edit.start(rotary)
+    gains = [named[name] for name in ("q_gain", "k_gain", "eps", "gain_offset")]
+    tables = [_by_token(edit, table, order) for table in (cos, sin)]
+    leading = [edit.size(q, axis) for axis in order[:-2]]
+    x = edit.emit(aten.reshape.default, first(product), [*[1, *leading][-2:], edit.size(first(product), -1)])
+    parameters = _parameters(edit, product, dtype)
+    joined = edit.emit(ops._linear_rotary.default, edit.cast(x, dtype), *parameters, *tables, q_heads, k_heads, *gains)
+    new = _repeat_views(edit, product, joined, views)
+    edit.replace({view: new[view] for view in kept} | {turned[0]: new[q], turned[1]: new[k]})
+
+
+def _is_view(node: Node) -> bool:
+    source = first(node) if node.args else None
+    if not isinstance(source, Node) or not is_pure(node) or calls(node, aten.view.dtype, aten.as_strided):
+        return False
+    return bool(storages(node)) and storages(node) <= storages(source)
+
+
+def _product_behind(node: Node) -> Node:
+    while _is_view(node):
+        node = first(node)
+    expect(calls(node, aten.linear) or (calls(node, ops._sibling_linear) and arguments(node)["gain"] is None))
+    return node
+
+
+def _views_before(node: Node, end: Node) -> Iterator[Node]:
+    """With the pieces of a split, wherever they are picked out."""
+    for user in node.users:
+        if _is_view(user) and first(user) is node and (user < end or user.target is operator.getitem):
+            yield user
+            yield from _views_before(user, end)
+
+
+def _rows(node: Node, order: tuple[int, ...]) -> list[Any]:
+    return [value(node).shape[axis] for axis in order[:-2]]
+
+
+def _has_heads(node: Node, order: tuple[int, ...], whole: Tensor, start: int) -> bool:
+    """Whether the node, with its axes in this order, is every row of `whole` cut into heads from column `start` on."""
+    view, width, rows = value(node), whole.shape[-1], _rows(node, order)
+    strides = [rows[-1] * width, width, view.shape[-1], 1][-view.dim() :]
+    facts = [math.prod(rows) * width == whole.numel(), view.storage_offset() == start]
+    facts += [
+        (view.shape[axis] == 1) | (view.stride(axis) == stride) for axis, stride in zip(order, strides, strict=True)
+    ]
+    inside = view.untyped_storage()._cdata == whole.untyped_storage()._cdata and whole.is_contiguous()
+    fixed = isinstance(width, int) and isinstance(view.shape[order[-2]], int)
+    return inside and fixed and all(map(statically_known_true, facts))
+
+
+def _starts_from(node: Node, column: int, width: int) -> bool:
+    """Whether this view of a matrix of `width` columns holds none before `column`."""
+    if column == 0:
+        return True
+    view = value(node)
+    if not is_tensor(node) or not statically_known_true(view.storage_offset() >= column):
+        return False
+    axes = zip(view.shape, view.stride(), strict=True)
+    within_a_row = ((size - 1) * stride for size, stride in axes if not statically_known_true(stride % width == 0))
+    return statically_known_true(view.storage_offset() + sum(within_a_row) < width)
+
+
+def _by_token(edit: Edit, table: Node, order: tuple[int, ...]) -> Node:
+    """[samples, tokens, dim]"""
+    table = edit.emit(aten.select.int, edit.emit(aten.permute.default, table, list(order)), -2, 0)
+    return table if len(order) == 4 else edit.emit(aten.unsqueeze.default, table, 0)
+
+
+def _parameters(edit: Edit, product: Node, dtype: torch.dtype) -> list[Node | None]:
+    if calls(product, aten.linear):
+        return [*parameters_of(edit, projection_of(product), dtype), *[None] * 4]
+    return list(arguments(product).values())[1:7]
+
+
+def _repeat_views(edit: Edit, product: Node, joined: Node, views: list[Node]) -> dict[Node, Node]:
+    def result(index: Any, like: Node) -> Node:
+        shape = [edit.size(first(product), axis) for axis in range(value(like).dim() - 1)]
+        return edit.emit(aten.reshape.default, edit.item(joined, index), [*shape, value(like).shape[-1]])
+
+    new = {product: result(0, product)} if is_tensor(product) else {}
+    for view in views:
+        if first(view) is product and not is_tensor(product):
+            new[view] = result(view.args[1], view)
+        else:
+            args, kwargs = map_arg((view.args, view.kwargs), lambda operand: new.get(operand, operand))
+            new[view] = edit.emit(view.target, *args, **kwargs)
+    return new

@@ -1,0 +1,153 @@
+"""The joins that only Hopper takes. The ops are right anywhere, so here every device takes them, at any size."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedops.patterns import epilogues, patches
+from tests.rewrite.harness import Rewritten, check
+from tests.rewrite.models import LAYERS, assert_matches_eager, build, inputs_for
+from tests.rewrite.test_skip_padding import assert_matches_where_real, packing, ragged
+from tests.tensors import need_attention, random
+
+HEADS = {"head_dim": 64, "partial_rotary_factor": 1.0}
+SIZES = dict.fromkeys(["llama", "qwen3", "gemma2", "phi3"], HEADS) | {"modernbert": {"hidden_size": 256}}
+
+
+@pytest.fixture(autouse=True)
+def everywhere(monkeypatch):
+    monkeypatch.setattr(epilogues, "has_epilogues", lambda _: True)
+    monkeypatch.setattr(patches, "is_slow_in_cudnn", lambda _: True)
+
+
+@pytest.fixture
+def make(device):
+    return lambda *shape: random(*shape, device=device, dtype=torch.float16, scale=0.3)
+
+
+@pytest.fixture
+def rotating(device, monkeypatch):
+    """A model with heads of 64, whose q, k and v are siblings."""
+    need_attention(device, torch.float16)
+    monkeypatch.setattr("fusedops.patterns.plain_linear._runs_on_our_products", lambda _: True)
+    return lambda name: build(name, device, torch.float16, sizes=SIZES[name])
+
+
+@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rotary_joins_the_projections(rotating, name, dynamic):
+    model, backend = rotating(name), Rewritten()
+    inputs = inputs_for(model)
+    assert_matches_eager(torch.compile(model, backend=backend, dynamic=dynamic)(**inputs), model, inputs)
+    assert len(backend.calls("_linear_rotary")) == LAYERS and not backend.calls("_rotary")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "modernbert"])
+def test_packed_rows_take_both_joins(rotating, device, name):
+    model, inputs = rotating(name), ragged(device)
+    compiled, backend = packing(model)
+    assert_matches_where_real(compiled(**inputs), model, inputs)
+    assert len(backend.calls("_linear_rotary")) == LAYERS and not backend.calls("_add_norm")
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
+def test_the_residual_joins_the_product(device, name):
+    need_attention(device, torch.float16)
+    model, backend = build(name, device, torch.float16), Rewritten()
+    inputs = inputs_for(model)
+    assert_matches_eager(torch.compile(model, backend=backend)(**inputs), model, inputs)
+    assert sum(len(call.args) > 6 and call.args[6] is not None for call in backend.calls("_linear")) == 2 * LAYERS
+    assert not backend.calls("conv2d")
+
+
+def turn(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def heads(x):
+    return x.unflatten(-1, (-1, 64)).transpose(1, 2)
+
+
+def overwritten(qkv, q, k, v):
+    qkv[..., -1] = 3
+    return q, k, v
+
+
+# From one product and its thirds to q, k and one more result.
+SPLITS = {
+    "in order": lambda qkv, q, k, v: (q, k, v),
+    "k first": lambda qkv, q, k, v: (k, q, v),
+    "v between": lambda qkv, q, k, v: (q, v, k),
+    "k read unturned": lambda qkv, q, k, v: (q, k, k),
+    "the whole read": lambda qkv, q, k, v: (q, k, qkv),
+    "v reaching into k": lambda qkv, q, k, v: (q, k, qkv[..., 255:]),
+    "v read before": lambda qkv, q, k, v: (q, k, v + 1),
+    "samples as heads": lambda qkv, q, k, v: (q.transpose(0, 1), k.transpose(0, 1), v),
+    "thirds within heads": lambda qkv, *_: qkv.unflatten(-1, (2, 192)).transpose(1, 2).chunk(3, -1),
+    "written": overwritten,
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_only_leading_columns_that_nothing_else_reads_are_turned(make, split):
+    def function(x, weight, cos, sin):
+        qkv = F.linear(x, weight)
+        q, k, other = SPLITS[split](qkv, *map(heads, qkv.chunk(3, -1)))
+        return turn(q, cos, sin), turn(k, cos, sin), other * 2
+
+    inputs = make(2, 70, 32), make(384, 32), make(2, 1, 70, 64), make(2, 1, 70, 64)
+    backend = check(function, *inputs, rotary=1 + (split == "written"))
+    assert len(backend.calls("_linear_rotary")) == (split == "in order")
+
+
+def test_a_table_for_each_head_stays_apart(make):
+    def function(x, weight, cos, sin):
+        return [turn(each, cos, sin) for each in heads(F.linear(x, weight)).chunk(2, 1)]
+
+    backend = check(function, make(2, 70, 32), make(256, 32), make(2, 70, 64), make(2, 70, 64), rotary=1)
+    assert not backend.calls("_linear_rotary")
+
+
+def test_a_write_through_a_view_of_a_fused_result_is_seen(make):
+    def function(x, weight, residual):
+        x = F.layer_norm(x, [64])
+        y = F.linear(x, weight)
+        x[0].mul_(2)
+        return F.layer_norm(residual + y, [32]), x
+
+    assert not check(function, make(2, 70, 64), make(32, 64), make(2, 70, 32), norm=2).calls("_linear")
+
+
+@pytest.mark.parametrize("change", ["none", "read", "input written", "regrouped"])
+def test_a_product_with_its_residual(make, change):
+    def function(x, weight, residual):
+        y = F.linear(x, weight)
+        if change == "input written":
+            x.mul_(2)
+        if change == "regrouped":
+            y, residual = y.view(-1, 16), residual.view(-1, 16)
+        total = residual + y
+        return F.layer_norm(total, total.shape[-1:]), total, y if change == "read" else total
+
+    backend = check(function, make(2, 70, 64), make(32, 64), make(2, 70, 32), norm=1)
+    assert len(backend.calls("_linear")) == (change == "none")
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "taken"),
+    [
+        (48, {}, True),
+        (50, {}, False),
+        (48, {"padding": 1}, False),
+        (48, {"stride": 8}, False),
+        (48, {"dilation": 2}, False),
+    ],
+)
+def test_patches_that_tile_the_image_become_rows(make, width, options, taken):
+    def function(images, weight, bias):
+        y = F.conv2d(images, weight, bias, **{"stride": (8, 16)} | options)
+        return y, F.layer_norm(y.flatten(2).mT, [24])
+
+    backend = check(function, make(2, 3, 32, width), make(24, 3, 8, 16), make(24), norm=1)
+    assert len(backend.calls("conv2d")) == (not taken)
