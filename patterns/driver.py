@@ -24,9 +24,9 @@ from fusedops.options import Options
 from fusedops.patterns import (
     attention,
     cache,
-    epilogues,
     head_norm,
     linear,
+    linear_rotary,
     loss,
     norm,
     patches,
@@ -70,8 +70,8 @@ JOINS: list[Join] = [
 ]
 # These come after the padding is skipped, which so needs no rules for what they make.
 LATE_JOINS: list[Join] = [
-    ("linear", (ops._rotary,), epilogues.join_rotary),
-    ("linear", (ops._norm, ops._add_norm), epilogues.join_residual),
+    ("linear", (ops._rotary,), linear_rotary.join_rotary),
+    ("linear", (aten.linear, aten.addmm), plain_linear.take_short_product),
 ]
 DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings)
 

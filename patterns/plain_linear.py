@@ -1,4 +1,4 @@
-"""Linears with no activation. They stay with the library, unless siblings can share a launch or the rows are few."""
+"""Linears with no activation. They stay with the library, unless siblings can share a launch or ours is faster."""
 
 import math
 
@@ -8,7 +8,9 @@ from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.linear import parameters_of, projection_of
 from fusedops.patterns.nodes import (
+    VECTOR,
     arguments,
     aten,
     calls,
@@ -24,19 +26,28 @@ from fusedops.patterns.refusal import expect
 
 MAX_SIBLINGS = 3
 FEW_ROWS = {"cuda": range(1, 17), "cpu": range(12, 65)}  # where our own products beat the library's
+SHORT_DEPTH, SMALL_RESULT = 1024, 1 << 20  # and on Hopper, as `beats_the_library` in csrc/cuda/launch/linear.cpp has it
 
 
-def _has_few_rows(node: Node) -> bool:
-    """Dynamic rows count as they are now. The op is right for any number, so nothing is guarded."""
-    rows = math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in value(node).shape[:-1])
-    return rows in FEW_ROWS[value(node).device.type]
+def _rows(node: Node) -> int:
+    """Dynamic rows count as they are now, and packed ones as none. The ops are right for any number."""
+    return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in value(node).shape[:-1])
+
+
+def has_few_rows(node: Node) -> bool:
+    return _rows(node) in FEW_ROWS[value(node).device.type]
+
+
+def runs_on_hopper(node: Node) -> bool:
+    card = card_of(node)
+    return card is not None and card.arch == 90 and value(node).dtype != torch.float32
 
 
 def _runs_on_our_products(node: Node) -> bool:
     card, is_wide = card_of(node), value(node).dtype == torch.float32
     if card is None:  # freezing repacks the weights for the library, which then is as fast
-        return is_wide and _has_few_rows(node) and not config.freezing
-    return not is_wide and (card.arch == 90 or _has_few_rows(node))
+        return is_wide and has_few_rows(node) and not config.freezing
+    return not is_wide and (card.arch == 90 or has_few_rows(node))
 
 
 def _is_plain(node: Node) -> bool:
@@ -68,15 +79,28 @@ def join_siblings(edit: Edit, linear: Node) -> None:
 
 def take_few_rows(edit: Edit, linear: Node) -> None:
     """linear(x, weight, bias)  ->  _linear(x, weight, bias, "none")"""
-    expect(_is_plain(linear) and _runs_on_our_products(linear) and _has_few_rows(linear))
+    expect(_is_plain(linear) and _runs_on_our_products(linear) and has_few_rows(linear))
     edit.start(linear)
     x = edit.cast(first(linear), value(linear).dtype)
     edit.replace({linear: edit.emit(ops._linear.default, x, *_parameters(edit, linear), "none")})
 
 
+def take_short_product(edit: Edit, product: Node) -> None:
+    """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
+    expect(runs_on_hopper(product) and not is_written(*product.all_input_nodes))
+    layer, dtype = projection_of(product), value(product).dtype
+    expect(all(isinstance(size, int) and size % VECTOR == 0 for size in value(layer.weight).shape))
+    depth, outputs = value(layer.weight).shape[:: 1 if layer.transposed else -1]
+    waits_for_the_host = 0 < _rows(product) * outputs <= SMALL_RESULT and not config.triton.cudagraphs
+    expect(depth <= SHORT_DEPTH or waits_for_the_host)
+    edit.start(product)
+    joined = edit.emit(ops._linear.default, edit.cast(layer.x, dtype), *parameters_of(edit, layer, dtype), "none")
+    edit.replace({product: joined})
+
+
 def folds_norms(x: Node) -> bool:
     """Only a GPU gains by saving a launch."""
-    return value(x).is_cuda and _runs_on_our_products(x) and _has_few_rows(x)
+    return value(x).is_cuda and _runs_on_our_products(x) and has_few_rows(x)
 
 
 def split_add_norm(edit: Edit, fused: Node) -> None:

@@ -48,12 +48,14 @@ struct LinearProblem {
   bool weight_transposed;  // the weights' rows are [depth, columns] rather than [columns, depth]
   int depth;
   EpilogueProblem epilogue;
+
+  FUSEDOPS_INLINE constexpr bool is_gated() const { return up_weight.dtype != Dtype::kNone; }
 };
 
 constexpr int kMaxSiblings = 3;
 
 // Rotary embedding of each head of a group's first two results, whose channels (i, i + head_dim / 2) are a pair. The
-// tables have the results' type and an entry for each channel. Row r is token r % tokens of sample r / tokens.
+// tables have the results' type and an entry for each pair. Row r is token r % tokens of sample r / tokens.
 struct HeadRotation {
   int head_dim;  // zero if there is no rotation
   int tokens;

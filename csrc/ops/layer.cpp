@@ -65,6 +65,16 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
 
 }  // namespace
 
+std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, const OptionalTensor& weight1,
+                            const OptionalTensor& bias1, const OptionalTensor& weight2, const OptionalTensor& bias2) {
+  std::vector<Layer> layers;
+  layers.reserve(kMaxSiblings);
+  layers.push_back({{"weight0", weight0}, {"bias0", bias0}});
+  if (weight1) layers.push_back({{"weight1", weight1}, {"bias1", bias1}});
+  if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
+  return layers;
+}
+
 void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation) {
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis of inputs");
   for (Layer& layer : layers) {

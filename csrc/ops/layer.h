@@ -19,6 +19,10 @@ struct InputNorm {
   double eps = 0.0, gain_offset = 0.0;
 };
 
+// A plain layer for each weight that is present.
+std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, const OptionalTensor& weight1,
+                            const OptionalTensor& bias1, const OptionalTensor& weight2, const OptionalTensor& bias2);
+
 // Also gives each layer the activation.
 void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation);
 

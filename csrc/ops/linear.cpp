@@ -43,8 +43,7 @@ Three sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor 
                      OptionalTensor weight2, OptionalTensor bias2, OptionalTensor gain, double eps,
                      double gain_offset) {
   const Operand x("x", input);
-  std::vector<Layer> layers = {{{"weight0", weight0}, {"bias0", bias0}}, {{"weight1", weight1}, {"bias1", bias1}}};
-  if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
+  std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   const std::vector<Tensor> y =
       check_and_run("_sibling_linear", x, std::move(layers), "none", {{"gain", gain}, eps, gain_offset});
   return {y[0], y[1], weight2 ? y[2] : *Call("_sibling_linear", x).empty({0}, x.type).tensor};

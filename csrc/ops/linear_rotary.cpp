@@ -67,12 +67,10 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
   const Call call("_linear_rotary", x);
   call.require(x.rank() == 3 && cos.dim() == 3 && sin.dim() == 3, "x, cos and sin must be [samples, tokens, channels]");
   call.require(weight1 || !weight2, "weight2 needs a weight1");
-  std::vector<Layer> layers = {{{"weight0", weight0}, {"bias0", bias0}}};
-  if (weight1) layers.push_back({{"weight1", weight1}, {"bias1", bias1}});
-  if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
+  std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   check_layers(call, x, layers, "none");
 
-  const Index dim = call.bounded(cos.size(2), "cos's last axis");
+  const Index dim = 2 * call.bounded(cos.size(2), "cos's last axis", 1 << 20);
   const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
   const bool fits = weight1 ? weight0.size(0) == q_columns && weight1->size(0) == k_columns
                             : weight0.size(0) >= q_columns + k_columns;
@@ -83,7 +81,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
   const Tensor k = weight1 ? heads_of({"k", y[1]}, 0, k_heads, dim) : heads_of({"k", y[0]}, q_columns, k_heads, dim);
   const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
   const Rotation rotation(heads_of({"q", y[0]}, 0, q_heads, dim), k, over_heads({"cos", cos}), over_heads({"sin", sin}),
-                          /*interleaved=*/false, /*per_channel=*/true, norm);
+                          /*interleaved=*/false, /*per_channel=*/false, norm);
   check_rotation(call, rotation);
   if (!try_one_launch(call, x, layers, y, rotation)) {
     fill_results(call, x, layers, y);
@@ -99,7 +97,7 @@ void implement(Library& library) { library.impl("_linear_rotary", TORCH_BOX(&lin
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // One to three plain linears of one x, whose q and k are then turned as `_rotary` would, by tables with an entry for
-  // each channel of a head. They are the first two results or, without a weight1, the first columns of the only one.
+  // each pair of a head. They are the first two results or, without a weight1, the first columns of the only one.
   library.def(
       "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "

@@ -4,30 +4,6 @@
 
 namespace fusedops::ops {
 
-Index Shape::elements() const {
-  Index count = 1;
-  for (const int64_t size : *this) count *= size;
-  return count;
-}
-
-Shape Shape::followed_by(std::initializer_list<int64_t> more) const {
-  Shape longer = *this;
-  longer.insert(longer.end(), more);
-  return longer;
-}
-
-Shape Shape::dense_strides() const {
-  Shape strides(size(), 1);
-  for (int axis = int(size()) - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * greater<int64_t>(at(axis), 1);
-  return strides;
-}
-
-std::ostream& operator<<(std::ostream& out, const Shape& shape) {
-  out << "[";
-  for (size_t axis = 0; axis < shape.size(); ++axis) out << (axis ? ", " : "") << shape[axis];
-  return out << "]";
-}
-
 Dtype dtype_of(ScalarType type) {
   if (type == ScalarType::Float) return Dtype::kFloat32;
   if (type == ScalarType::Half) return Dtype::kFloat16;
@@ -54,8 +30,8 @@ ScalarType type_numbered(int64_t number) {
 Operand::Operand(const char* name, const Tensor& value)
     : name(name), tensor(value), type(value.scalar_type()), dtype(dtype_of(type)), data(value.data_ptr()) {
   const auto own_sizes = value.sizes(), own_strides = value.strides();
-  sizes.assign(own_sizes.begin(), own_sizes.end());
-  strides.assign(own_strides.begin(), own_strides.end());
+  sizes = Shape(own_sizes.begin(), own_sizes.end());
+  strides = Shape(own_strides.begin(), own_strides.end());
 }
 
 bool Operand::broadcasts_to(const Shape& shape) const {

@@ -5,11 +5,11 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
-#include <ostream>
 #include <string>
 #include <vector>
 
 #include "common/types.h"
+#include "ops/shape.h"
 
 namespace fusedops::ops {
 
@@ -17,17 +17,6 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Library = torch::stable::detail::StableLibrary;
-
-struct Shape : std::vector<int64_t> {
-  using std::vector<int64_t>::vector;
-
-  Index elements() const;
-  Shape without_last(int count = 1) const { return Shape(begin(), end() - count); }
-  Shape followed_by(std::initializer_list<int64_t> more) const;
-  Shape dense_strides() const;
-};
-
-std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 // kNone for every type that the kernels do not compute in.
 Dtype dtype_of(ScalarType type);

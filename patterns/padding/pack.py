@@ -8,15 +8,13 @@ from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, is_written, value
+from fusedops.patterns.nodes import VECTOR, arguments, aten, calls, first, is_channel_vector, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
 from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
 from fusedops.patterns.refusal import Refusal
 from fusedops.patterns.writes import has_dropout, is_pure
-
-VECTOR = 8  # 16-bit elements. cuBLAS runs at a third of its speed on rows that are not whole vectors.
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:

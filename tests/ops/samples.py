@@ -80,7 +80,7 @@ def samples(device, dtype=torch.float16):
         "_sibling_linear": siblings | {"x": make(3, 5, 64)},
         "_linear_rotary": {"x": make(3, 5, 64), "weight0": make(128, 64), "bias0": make(128), "weight1": make(64, 64)}
         | dict.fromkeys(["bias1", "weight2", "bias2"])
-        | {"cos": make(1, 5, 64), "sin": make(1, 5, 64), "q_heads": 2, "k_heads": 1},
+        | {"cos": make(1, 5, 32), "sin": make(1, 5, 32), "q_heads": 2, "k_heads": 1},
         "_norm": general,
         "_add_norm": general,
         "_add_norm_and_copy": general | {"weight_offset": 0.0, "dropout_p": 0.0, "seed": None, "copy_dtype": own},

@@ -85,9 +85,8 @@ def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, p
 
 
 def turned_heads(y, cos, sin, gain):
-    heads = normalised(y.unflatten(-1, (-1, cos.shape[-1])), gain)
-    a, b = heads.chunk(2, -1)
-    return (heads * cos[:, :, None] + torch.cat([-b, a], -1) * sin[:, :, None]).flatten(-2).to(y.dtype)
+    heads = normalised(y.unflatten(-1, (-1, 2 * cos.shape[-1])), gain)
+    return reference.rotary(heads, heads, cos[:, :, None], sin[:, :, None], False)[0].flatten(-2)
 
 
 @pytest.mark.parametrize(("samples", "tokens", "table_samples"), [(1, 3, 1), (3, 70, 3), (5, 1001, 1)])
@@ -102,7 +101,7 @@ def test_projections_with_rotary_after(make, samples, tokens, table_samples, dim
         return turned_heads(q, cos, sin, q_gain), turned_heads(k, cos, sin, k_gain), v
 
     x, weight, bias = make(samples, tokens, 136), make(sum(widths), 136, scale=0.1), make(sum(widths))
-    tables = [make(table_samples, tokens, dim) for _ in range(2)]
+    tables = [make(table_samples, tokens, dim // 2) for _ in range(2)]
     gains = [make(dim) if has_gains else None for _ in "qk"]
     weight = weight.T.contiguous().T if "transposed" in weights else weight
     parameters = [weight, bias, *[None] * 4]
@@ -117,7 +116,7 @@ def test_projections_with_rotary_after_take_tables_in_any_layout(make, layout):
     def plain(x, weight, cos, sin):
         return turned_heads(reference.linear(x, weight), cos, sin, None)
 
-    x, weight, cos, sin = make(2, 90, 64), make(128, 64, scale=0.1), make(2, 90, 64), make(2, 90, 64)
+    x, weight, cos, sin = make(2, 90, 64), make(128, 64, scale=0.1), make(2, 90, 32), make(2, 90, 32)
     for tables in ((LAYOUTS[layout](cos), LAYOUTS[layout](sin)), (cos, LAYOUTS[layout](sin))):
         compare(ops._linear_rotary(x, weight, *[None] * 5, *tables, 1, 1)[0], plain, x, weight, *tables)
 

@@ -40,7 +40,7 @@ SIZES = [
     (70000, 8, 16),
 ]
 # These reach the larger tiles, with several for each processor.
-GPU_SIZES = [(4100, 520, 2056), (4225, 4104, 4104), (2, 4096, 4096)]
+GPU_SIZES = [(4100, 520, 2056), (4225, 4104, 4104), (16390, 264, 760), (1000, 72, 1160), (2, 4096, 4096)]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -51,6 +51,7 @@ def test_sizes(make, device, rows, inputs, outputs, transposed):
     layout = LAYOUTS["last axes swapped" if transposed else "dense"]
     x, weight, up = make(rows, inputs), *(layout(weights(make, outputs, inputs)) for _ in range(2))
     check_op("linear", x, weight, make(outputs), activation="gelu", residual=make(rows, outputs))
+    check_op("linear", x, weight, make(outputs), activation="gelu")
     check_op("gated_linear", x, weight, up)
 
 

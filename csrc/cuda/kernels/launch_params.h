@@ -74,6 +74,9 @@ struct HopperLinearParams {
   static constexpr int kWeightBoxRows = 64;
   static constexpr int kOutputBoxRows = 16;
 
+  // With less, a tile that both consumers share has too few steps to send out the products that training keeps.
+  static constexpr int kMinSharedDepth = 1024;
+
   // Each block of a cluster loads whole boxes of the weights, or a slice of each if they do not share out evenly.
   FUSEDOPS_INLINE static constexpr int weight_slice_rows(int tile_columns, int cluster) {
     return kWeightBoxRows / (tile_columns / kWeightBoxRows % cluster == 0 ? 1 : cluster);

@@ -9,21 +9,20 @@ namespace {
 using Tile = AttentionTile;
 
 constexpr Kernel kHopper = {"attention/hopper.cuh", "fusedops_attention_hopper"};
-constexpr Kernel kOld = {"attention/old.cuh", "fusedops_attention_hopper"};
 constexpr Kernel kCounter = {"attention/counter.cuh", "fusedops_attention_counter"};
 constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"};
 
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves processors idle,
-// or when much of it lies past the last query or outside a band.
+// when it makes no fewer tiles, or when much of it lies outside a band.
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem);
   if (dim > 128 || has_bias(problem)) return {128, 64};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
-  const bool tall =
-      dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors && span > (has_band(problem) ? 1024 : 128);
-  return {tune("ATQ", tall ? 192 : 128), tune("ATK", 128)};
+  const bool tall = dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors &&
+                    (has_band(problem) ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
+  return {tall ? 192 : 128, 128};
 }
 
 // Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
@@ -53,17 +52,10 @@ Variant hopper_variant(Tile tile, int dim) {
   constexpr int kRoom = kHopperSharedBytes - 1024;  // less the barriers
   const int row_bytes = ceil_div(dim, kBoxColumns) * kBoxRowBytes;
   const int query_bytes = tile.queries * row_bytes, key_value_bytes = 2 * tile.keys * row_bytes;
-  const int query_stages = tune("AQS", 2 * (query_bytes + key_value_bytes) <= kRoom ? 2 : 1);
+  const int query_stages = 2 * (query_bytes + key_value_bytes) <= kRoom ? 2 : 1;
   const int key_stages = std::min(4, (kRoom - query_stages * query_bytes) / key_value_bytes);
   const int threads = (tile.queries / 64 + 1) * kWarpgroupSize;
-  return {tune("AOLD", 0) ? kOld : kHopper,
-          threads,
-          kHopperSharedBytes,
-          {{"kBridge", tune("ABR", 1)},
-           {"kPrefetch", tune("APF", 0)},
-           {"kAhead", tune("AAH", 1)},
-           {"kQueryStages", query_stages},
-           {"kKeyStages", key_stages}}};
+  return {kHopper, threads, kHopperSharedBytes, {{"kQueryStages", query_stages}, {"kKeyStages", key_stages}}};
 }
 
 Variant ampere_variant(Tile tile, int row_bytes) {
@@ -116,17 +108,13 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   const Variant variant = attention_variant(problem, card);
   const Tile tile = tile_for(problem, card);
   AttentionParams params = {problem, schedule_for(problem, tile)};
-  params.schedule.group_streams = std::min(params.schedule.streams, tune("AGR", params.schedule.group_streams));
   const int work = params.schedule.streams * params.schedule.slots;
   const auto relatives = [&] { return attention_relatives(problem, card); };
   if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
 
-  if (is_uneven(problem) && work > card.processors && tune("ACT", 1)) {
+  if (is_uneven(problem) && work > card.processors) {
     params.schedule.counter = static_cast<int*>(workspace(1));
-    if (tune("AOLD", 0))
-      stream.set_to_zero(params.schedule.counter);
-    else
-      stream.launch(counter_variant(), 1, &params.schedule.counter);
+    stream.launch(counter_variant(), 1, &params.schedule.counter);
   }
   const HopperAttentionParams hopper = {
       map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),

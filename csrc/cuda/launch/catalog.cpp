@@ -187,6 +187,9 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 8192, 4096, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(narrow, 16384, 768, Activation::kNone, false, false, true);
   add(kHalf, 32, 768, Activation::kRelu, false, false, true);
+  add(narrow, 128, 768, Activation::kSilu, true, false, false);
+  add(narrow, 16384, 768, Activation::kSilu, true, false, false, 1, kNone, narrow);
+  add(narrow, 512, 768, Activation::kGelu, false, false, false);
   add(narrow, 16, 768, Activation::kNone, false, false, true);
   add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
@@ -201,6 +204,7 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   };
   add_rotating(16384, 64, nullptr);
   add_rotating(16384, 128, &card);
+  add_rotating(512, 128, &card);
   add_rotating(64, 64, &card);
 }
 

@@ -4,58 +4,15 @@
 
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
+#include "cuda/launch/linear_tiles.h"
 
 namespace fusedops::cuda {
 namespace {
 
 constexpr Kernel kHopper = {"linear/hopper.cuh", "fusedops_linear_hopper"};
-constexpr Kernel kOld = {"linear/old.cuh", "fusedops_linear_hopper"};
 constexpr Kernel kFewRows = {"linear/few_rows.cuh", "fusedops_linear_few_rows"};
 constexpr Kernel kEpilogue = {"linear/epilogue.cuh", "fusedops_linear_epilogue"};
 constexpr int kEpilogueThreads = 256;
-
-struct Tile {
-  int rows, columns;  // the columns of a gated tile are half gate and half up
-  bool ping_pong;
-  int cluster;
-};
-
-constexpr Tile kSmall = {64, 128, true, 1}, kPingPong = {128, 128, true, 2}, kShared = {128, 256, false, 2};
-
-bool is_gated(const LinearProblem& problem) { return problem.up_weight.dtype != Dtype::kNone; }
-
-Index cluster_tiles(const LinearGroup& group, Tile tile) {
-  const LinearProblem& problem = group.parts[0];
-  return ceil_div<Index>(problem.epilogue.rows, tile.rows * tile.cluster) *
-         group.tiles(is_gated(problem) ? tile.columns / 2 : tile.columns);
-}
-
-// Few tiles fill the card only if they are small. Ping-pong hides the epilogue, until a long product makes its share so
-// small that the tile which moves the fewest bytes wins. A gate halves that share, and a residual's loads need hiding.
-Tile tile_for(const LinearGroup& group, const Card& card) {
-  const LinearProblem& problem = group.parts[0];
-  const Tile tried[] = {kSmall,
-                        kPingPong,
-                        kShared,
-                        {192, 128, true, 2},
-                        {128, 192, true, 2},
-                        {128, 192, false, 2},
-                        {64, 256, true, 2},
-                        {64, 64, true, 1},
-                        {256, 128, false, 2},
-                        {128, 128, true, 1},
-                        {64, 192, true, 2}};
-  if (tune("LT", -1) >= 0) return tried[tune("LT", 0)];
-  if (problem.epilogue.rows <= kSmall.rows || cluster_tiles(group, kSmall) <= card.processors) return kSmall;
-  const bool is_long = problem.depth >= (is_gated(problem) ? 1024 : 2048);
-  // The large tile's last wave may leave much of the card idle, which costs more than the bytes that it saves.
-  const auto waves = [&](Tile tile) {
-    return ceil_div<Index>(cluster_tiles(group, tile), card.processors / tile.cluster);
-  };
-  constexpr double kSavedByBytes = 1.05;
-  const bool is_even = 2 * waves(kShared) <= kSavedByBytes * waves(kPingPong);
-  return is_long && is_even && group.rotation.head_dim == 0 ? kShared : kPingPong;
-}
 
 template <class Test>
 bool all_parts(const LinearGroup& group, Test test) {
@@ -91,21 +48,27 @@ bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
          is_aligned(rotation.gains[0], dtype, 0, 2) && is_aligned(rotation.gains[1], dtype, 0, 2);
 }
 
+// The library's product is the faster once it is long: a little with many tiles, and by splitting the depth with few.
+// Ours then needs an epilogue or a sibling to gain by, or to be so small that the library's time on the host counts.
+bool beats_the_library(const LinearGroup& group, const Card& card) {
+  constexpr int kShortDepth = 1024, kLongDepth = 4096;
+  constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
+  const LinearProblem& problem = group.parts[0];
+  const EpilogueProblem& first = problem.epilogue;
+  if (problem.depth <= kShortDepth || group.rotation.head_dim > 0) return true;
+  if (group.count > 1) return first.rows * problem.depth < kLargeProduct / group.tiles(1);
+  if (is_one_wave(group, card) && problem.depth <= kLongDepth) return true;
+  const bool gains =
+      first.activation != Activation::kNone || problem.is_gated() || first.residual.dtype != Dtype::kNone;
+  return gains && (!is_one_wave(group, card) || 2 * cluster_tiles(group, tile_for(group, card)) > card.processors);
+}
+
 bool suits_hopper(const LinearGroup& group, const Card& card) {
   constexpr Index kMaxRows = 1 << 30;
   const LinearProblem& problem = group.parts[0];
-  const EpilogueProblem& first = problem.epilogue;
-  const bool gains = group.count > 1 || first.activation != Activation::kNone || is_gated(problem) ||
-                     first.residual.dtype != Dtype::kNone;
+  if (!card.has_wgmma() || group.gain.dtype != Dtype::kNone || problem.epilogue.rows > kMaxRows) return false;
+  if (!beats_the_library(group, card)) return false;
   if (group.rotation.head_dim > 0 && !suits_hopper(group.rotation, problem.x.dtype)) return false;
-  if (tune("LT", -1) >= 0) return true;
-  if (!gains || !card.has_wgmma() || group.gain.dtype != Dtype::kNone || first.rows > kMaxRows) return false;
-  // With few tiles and a long product, the library does better by splitting the depth. Siblings still gain by their
-  // one launch, until each is so large that the library's slightly faster product counts for more.
-  constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
-  if (group.count == 1 && problem.depth > 1024 && 2 * cluster_tiles(group, kSmall) <= card.processors) return false;
-  if (group.count > 1 && group.rotation.head_dim == 0 && first.rows * problem.depth >= kLargeProduct / group.tiles(1))
-    return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
     return reads_whole_runs(part) && is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 &&
@@ -122,7 +85,7 @@ Variant few_rows_variant(const LinearGroup& group) {
           {{"kType", problem.x.dtype},
            {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
            {"kActivation", problem.epilogue.activation},
-           {"kGated", is_gated(problem)},
+           {"kGated", problem.is_gated()},
            {"kNormalises", normalises}}};
 }
 
@@ -131,13 +94,12 @@ void launch_few_rows(const LinearGroup& group, const Stream& stream, const Strea
   stream.launch(few_rows_variant(group), std::min(params.tiles, 2 * stream.card().processors), &params, relatives);
 }
 
-Variant hopper_variant(const LinearGroup& group, const Card& card) {
-  const Tile tile = tile_for(group, card);
+Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
   const LinearProblem& problem = group.parts[0];
   const EpilogueProblem& after = problem.epilogue;
   const bool unbiased =
       all_parts(group, [](const LinearProblem& part) { return part.epilogue.bias.dtype == Dtype::kNone; });
-  return {tune("LOLD", 0) ? kOld : kHopper,
+  return {kHopper,
           3 * kWarpgroupSize,
           kHopperSharedBytes,
           {{"kType", problem.x.dtype},
@@ -145,13 +107,12 @@ Variant hopper_variant(const LinearGroup& group, const Card& card) {
            {"kTileN", tile.columns},
            {"kPingPong", tile.ping_pong},
            {"kCluster", tile.cluster},
-           {"kBandRows", tune("LBAND", 2048)},
            {"kTransposed", problem.weight_transposed},
            {"kSiblings", group.count > 1},
            {"kBias", !unbiased},
            {"kKeeps", after.keeps()},
            {"kActivation", after.activation},
-           {"kGated", is_gated(problem)},
+           {"kGated", problem.is_gated()},
            {"kResidual", after.residual.dtype != Dtype::kNone},
            {"kRotaryDim", group.rotation.head_dim},
            {"kHeadNorm", group.rotation.gains[0] != nullptr}}};
@@ -160,7 +121,7 @@ Variant hopper_variant(const LinearGroup& group, const Card& card) {
 void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
   using Params = HopperLinearParams;
   const LinearProblem& problem = group.parts[0];
-  const Tile tile = tile_for(group, stream.card());
+  const LinearTile tile = tile_for(group, stream.card());
   const auto map = [&stream](const Rows& matrix, Index rows, Index columns, int box_rows) {
     return stream.tensor_map(matrix.data, columns, {{rows, matrix.stride}}, box_rows);
   };
@@ -170,7 +131,7 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
                                      : map(weight, columns, problem.depth, slice_rows);
   };
   Params params = {map(problem.x, problem.epilogue.rows, problem.depth, tile.rows), {}, {}, {}, group};
-  if (is_gated(problem)) params.up_weight = weight_map(problem.up_weight, problem.epilogue.columns);
+  if (problem.is_gated()) params.up_weight = weight_map(problem.up_weight, problem.epilogue.columns);
   for (int part = 0; part < group.count; ++part) {
     const EpilogueProblem& after = group.parts[part].epilogue;
     params.weights[part] = weight_map(group.parts[part].weight, after.columns);
@@ -178,11 +139,11 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
   }
   if (const EpilogueProblem& after = problem.epilogue; after.keeps()) {
     params.results[Params::kBefore] = map(after.before, after.rows, after.columns, Params::kOutputBoxRows);
-    if (is_gated(problem))
+    if (problem.is_gated())
       params.results[Params::kUp] = map(after.up, after.rows, after.columns, Params::kOutputBoxRows);
   }
   const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().processors / tile.cluster);
-  stream.launch(hopper_variant(group, stream.card()), clusters * tile.cluster, &params, relatives);
+  stream.launch(hopper_variant(group, tile), clusters * tile.cluster, &params, relatives);
 }
 
 int vector_for(const EpilogueProblem& problem) {
@@ -215,9 +176,15 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
     if (!takes_linear(group, card)) group.gain = {};
     EpilogueProblem after = group.parts[0].epilogue;
     after.bias = {};
-    if (is_gated(group.parts[0])) after.up = after.y;
-    if (takes_linear(group, card)) {
-      variants.push_back(linear_variant(group, card));
+    if (group.parts[0].is_gated()) after.up = after.y;
+    if (takes_linear(group, card) && suits_few_rows(group, card)) {
+      variants.push_back(few_rows_variant(group));
+    } else if (takes_linear(group, card)) {
+      // A tile that wins only between two of these numbers of rows must be built too.
+      for (const LinearTile tile :
+           is_one_wave(group, card) ? std::vector{tile_for(group, card)} : possible_tiles(group)) {
+        variants.push_back(hopper_variant(group, tile));
+      }
     } else if (after.has_work()) {
       variants.push_back(epilogue_variant(after));
     }
@@ -234,7 +201,7 @@ bool takes_linear(const LinearGroup& group, const Card& card) {
 }
 
 Variant linear_variant(const LinearGroup& group, const Card& card) {
-  return suits_few_rows(group, card) ? few_rows_variant(group) : hopper_variant(group, card);
+  return suits_few_rows(group, card) ? few_rows_variant(group) : hopper_variant(group, tile_for(group, card));
 }
 
 bool try_linear(const LinearGroup& group, const Stream& stream) {

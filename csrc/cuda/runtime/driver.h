@@ -42,7 +42,6 @@ struct Driver {
   int (*load_module)(Module*, const void*) = Symbol(library, "cuModuleLoadData");
   int (*get_function)(Function*, Module, const char*) = Symbol(library, "cuModuleGetFunction");
   int (*set_attribute)(Function, int, int) = Symbol(library, "cuFuncSetAttribute");
-  int (*set_words)(void*, unsigned, size_t, void*) = Symbol(library, "cuMemsetD32Async");
   int (*launch)(const LaunchConfig*, Function, void**, void**) = Symbol(library, "cuLaunchKernelEx");
   int (*encode_tensor_map)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                            const uint32_t*, int, int, int, int) = Symbol(library, "cuTensorMapEncodeTiled");

@@ -104,10 +104,6 @@ void Stream::launch(const Variant& variant, Index blocks, const void* params, co
   driver.check(driver.launch(&config, function, arguments, nullptr), entry);
 }
 
-void Stream::set_to_zero(int* word) const {
-  Driver::get().check(Driver::get().set_words(word, 0, 1, handle_), "clearing a counter");
-}
-
 TensorMap Stream::tensor_map(void* data, Index columns, std::initializer_list<MapAxis> axes, int box_rows) const {
   constexpr int kMaxRank = 4, kElementBytes = 2, kAnyLegalStride = 16;
   uint64_t sizes[kMaxRank] = {uint64_t(columns)}, strides[kMaxRank - 1] = {};

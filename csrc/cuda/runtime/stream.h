@@ -34,8 +34,6 @@ class Stream {
   // Compiles, side by side, those that are neither loaded nor cached.
   void load(const std::vector<Variant>& variants) const;
 
-  void set_to_zero(int* word) const;
-
   // For 16-bit elements, moved in swizzled boxes of kBoxColumns by `box_rows`.
   TensorMap tensor_map(void* data, Index columns, std::initializer_list<MapAxis> axes, int box_rows) const;
 

@@ -2,17 +2,13 @@
 #pragma once
 
 #include <array>
-#include <cstdlib>
 #include <initializer_list>
 #include <string>
 
 #include "common/linear.h"
 #include "common/types.h"
+
 namespace fusedops::cuda {
-inline int tune(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v && *v ? std::atoi(v) : usual;
-}  // TUNE
 
 struct Kernel {
   const char* file;   // under csrc/cuda/kernels

@@ -24,10 +24,9 @@ FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed) {
   const AttentionSchedule& schedule = params.schedule;
   for (u32 index = blockIdx.x; index < schedule.streams * schedule.slots;) {
     const WorkTile work = work_tile(params, index);
-    const u32 own = index;
     const bool claims = schedule.counter != nullptr && lane_index() == 0;
     if (kClaimsEarly && claims) index = atomicAdd(schedule.counter, 1);
-    if (!work.is_spare()) feed(work, own);
+    if (!work.is_spare()) feed(work);
     if (!kClaimsEarly && claims) index = atomicAdd(schedule.counter, 1);
     index = uniform(index) + gridDim.x;
   }

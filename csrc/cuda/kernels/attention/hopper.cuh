@@ -28,7 +28,7 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
 // Whether a piece's first scores are issued with the last product of the piece before. Its queries must be there by
 // then.
-constexpr bool kBridges = kQueryStages > 1 && Config::kBridge;
+constexpr bool kBridges = kQueryStages > 1;
 
 struct Place {
   int token, head, sample;
@@ -39,10 +39,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work, u32 index) {
-      feed(work);
-      if constexpr (Config::kPrefetch > 0) prefetch(index + gridDim.x * Config::kAhead);
-    });
+    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work) { feed(work); });
     send_owed_values();
     send_queries({Assignment::kStop});
   }
@@ -65,23 +62,6 @@ class Producer {
       keys = following;
     }
     if constexpr (!kBridges) send_owed_values();
-  }
-
-  FUSEDOPS_INLINE void prefetch(u32 index) {
-    const AttentionParams& params = params_.common;
-    if (index >= params.schedule.streams * params.schedule.slots) return;
-    const WorkTile work = work_tile(params, index);
-    if (work.is_spare() || lane_index() != 0) return;
-    const int sample = Config::kPacked ? 0 : work.sample, kv_head = kv_head_of(params.problem, work.head);
-    for (int box = 0; box < kBoxes; ++box) {
-      tma_prefetch(params_.q, box * kBoxColumns, work.sequence.first_query + work.first_query, work.head, sample);
-      for (int key = ceil_div(work.first_query, Config::kTileK) * Config::kTileK;
-           Config::kPrefetch > 1 && key < min(work.first_query + Config::kTileQ, work.sequence.keys);
-           key += Config::kTileK) {
-        tma_prefetch(params_.k, box * kBoxColumns, work.sequence.first_key + key, kv_head, sample);
-        tma_prefetch(params_.v, box * kBoxColumns, work.sequence.first_key + key, kv_head, sample);
-      }
-    }
   }
 
   FUSEDOPS_INLINE void send_queries(const Assignment& assignment) {

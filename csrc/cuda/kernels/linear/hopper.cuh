@@ -77,7 +77,7 @@ class TileOrder {
 
  private:
   static constexpr int kClusterRows = kCluster * Config::kTileM;
-  static constexpr int kBandRows = Config::kBandRows;
+  static constexpr int kBandRows = 2048;
   static constexpr u32 kBand = kBandRows / kClusterRows;
   const LinearGroup& group_;
   u32 down_, across_;
@@ -95,12 +95,12 @@ FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
       tma_load(shared_address(stage.x), params.x, done, depth, row);
 #pragma unroll
       for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
-        const int piece = order.rank() * (kWeightBoxes * kSlices / kCluster) + own;
-        const int offset = piece / kSlices * Params::kWeightBoxRows, within = piece % kSlices * kSliceRows;
+        const int box = kSlices > 1 ? own : order.rank() * (kWeightBoxes / kCluster) + own;
+        const int offset = box * Params::kWeightBoxRows, within = kSlices > 1 ? order.rank() * kSliceRows : 0;
         const TensorMap& map = offset < kOutputColumns ? params.weights[part] : params.up_weight;
         const int column = first_column + offset % kOutputColumns;
         const int fast = Config::kTransposed ? column : depth, slow = (Config::kTransposed ? depth : column) + within;
-        const u32 destination = shared_address(stage.weights) + piece * kSliceRows * kBoxRowBytes;
+        const u32 destination = shared_address(stage.weights) + (offset + within) * kBoxRowBytes;
         if constexpr (kCluster == 1) {
           tma_load(destination, map, done, fast, slow);
         } else {
@@ -131,13 +131,12 @@ class Consumer {
       Sums sums[kRowBlocks];
       start_from_bias(sums, column);
       Residual residuals[kRowBlocks];
-      FragmentRotation rotation;
+      ArrivingTables tables;
 #pragma unroll
       for (int block = 0; Config::kResidual && block < kRowBlocks; ++block) {
         load_residual(residuals[block], first_row + block * kWgmmaRows, column);
       }
-      const bool rotates = Config::kRotaryDim > 0 && part < 2;
-      if (rotates) rotation.load(params_.group.rotation, first_row, after().rows);
+      load_tables(tables, first_row);
 
       if constexpr (Config::kPingPong) turns.take();
       const Cursor<kStages> last = multiply(sums, steps);
@@ -151,12 +150,9 @@ class Consumer {
 #pragma unroll
       for (int block = 0; block < kRowBlocks; ++block) {
         pin(sums[block]);
-        if (rotates) {
-          rotation.apply(params_.group.rotation, part, sums[block]);
-          if (block + 1 < kRowBlocks)
-            rotation.load(params_.group.rotation, first_row + (block + 1) * kWgmmaRows, after().rows);
-        }
-        finish(sums[block], residuals[block], first_row + block * kWgmmaRows, column);
+        const FragmentRotation rotation(tables);
+        if (block + 1 < kRowBlocks) load_tables(tables, first_row + (block + 1) * kWgmmaRows);
+        finish(sums[block], residuals[block], rotation, first_row + block * kWgmmaRows, column);
       }
     }
     if constexpr (kHoldsBack) send_held(-1);
@@ -165,7 +161,7 @@ class Consumer {
 
  private:
   using Sums = Fragment<Config::kTileN>;
-  using Residual = ArrivingBox[kOutputColumns / kBoxColumns];
+  using Residual = ArrivingBox<>[kOutputColumns / kBoxColumns];
 
   // Nothing hides a shared tile's epilogue, and the two products that training keeps would triple its stores. So they
   // wait in registers, and leave under the next tile's products.
@@ -176,6 +172,7 @@ class Consumer {
   }
 
   FUSEDOPS_INLINE int part() const { return Config::kSiblings ? part_ : 0; }
+  FUSEDOPS_INLINE bool rotates() const { return Config::kRotaryDim > 0 && part() < 2; }
   FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
 
   // The columns are a multiple of 8. A sibling that lacks the others' bias starts from zeros, as `up` does.
@@ -203,6 +200,10 @@ class Consumer {
     for (int box = 0; box < kOutputColumns / kBoxColumns; ++box) {
       residual[box].load({row(0), row(1)}, box * kBoxColumns, after().columns - column);
     }
+  }
+
+  FUSEDOPS_INLINE void load_tables(ArrivingTables& tables, int first_row) const {
+    if constexpr (Config::kRotaryDim > 0) tables.load(params_.group.rotation, first_row, after().rows, rotates());
   }
 
   // Leaves the last step's products in flight, and returns the stage that they read.
@@ -240,10 +241,14 @@ class Consumer {
     return y;
   }
 
-  FUSEDOPS_INLINE void finish(const Sums& sums, const Residual& residual, int row, int column) {
+  FUSEDOPS_INLINE void finish(Sums& sums, const Residual& residual, const FragmentRotation& rotation, int row,
+                              int column) {
 #pragma unroll
     for (int box = 0; box < kOutputColumns; box += kBoxColumns) {
+      // Without this branch the compiler computes every box before it sends the first, which spills and hides no store.
+      if (!kHoldsBack && (column + box >= after().columns || row >= after().rows)) break;
       const int first = box / 2, up = first + kOutputColumns / 2;
+      if (rotates() && box % kRotaryDim == 0) rotation.apply(params_.group.rotation, part(), sums + first);
       Box own;
       if constexpr (Config::kKeeps) {
         Box& before = kHoldsBack ? held_[box / kBoxColumns] : own;

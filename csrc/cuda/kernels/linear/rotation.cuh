@@ -6,63 +6,61 @@
 
 namespace fusedops {
 
-class FragmentRotation {
- public:
-  // Starts the loads of the tables for the 16 rows from `first_row` on.
-  FUSEDOPS_INLINE void load(const HeadRotation& rotation, int first_row, int rows) {
-    const Scalar *cos[2], *sin[2];
+constexpr int kRotaryDim = greater(Config::kRotaryDim, kBoxColumns), kRotaryPairs = kRotaryDim / 2;
+
+// The tables' entries for a warp's 16 rows, on their way from global memory.
+struct ArrivingTables {
+  ArrivingBox<kRotaryPairs> cos, sin;
+
+  FUSEDOPS_INLINE void load(const HeadRotation& rotation, int first_row, int rows, bool needed) {
+    const Element<Config::kType>*cos_rows[2], *sin_rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 row = min(first_row + lane_row() + 8 * half, rows - 1), tokens = rotation.tokens;
       const Index offset = row / tokens * rotation.sample_stride + row % tokens * rotation.token_stride;
-      cos[half] = static_cast<const Scalar*>(rotation.cos) + offset;
-      sin[half] = static_cast<const Scalar*>(rotation.sin) + offset;
+      cos_rows[half] = static_cast<const Element<Config::kType>*>(rotation.cos) + offset;
+      sin_rows[half] = static_cast<const Element<Config::kType>*>(rotation.sin) + offset;
     }
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      cos_[box].load(cos, box * kBoxColumns, kDim);
-      sin_[box].load(sin, box * kBoxColumns, kDim);
+    cos.load(cos_rows, 0, needed ? kRotaryPairs : 0);
+    sin.load(sin_rows, 0, needed ? kRotaryPairs : 0);
+  }
+};
+
+class FragmentRotation {
+ public:
+  FUSEDOPS_INLINE explicit FragmentRotation(const ArrivingTables& tables) {
+    if constexpr (Config::kRotaryDim > 0) {
+      tables.cos.deal(cos_);
+      tables.sin.deal(sin_);
     }
   }
 
-  template <int kCount>
-  FUSEDOPS_INLINE void apply(const HeadRotation& rotation, int part, float (&sums)[kCount]) const {
-#pragma unroll
-    for (int head = 0; Config::kHeadNorm && head < kCount; head += kValues) normalise(rotation, part, sums + head);
-
-    u32 cos[kValues / 2], sin[kValues / 2];
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      cos_[box].deal(cos + box * kBoxColumns / 4);
-      sin_[box].deal(sin + box * kBoxColumns / 4);
-    }
+  // To this lane's values of one head.
+  FUSEDOPS_INLINE void apply(const HeadRotation& rotation, int part, float* head) const {
+    if constexpr (Config::kHeadNorm) normalise(rotation, part, head);
 #pragma unroll
     for (int i = 0; i < kValues / 2; i += 2) {
-      const int j = i + kValues / 2;
-      const float2 cos_a = unpack<Config::kType>(cos[i / 2]), sin_a = unpack<Config::kType>(sin[i / 2]);
-      const float2 cos_b = unpack<Config::kType>(cos[j / 2]), sin_b = unpack<Config::kType>(sin[j / 2]);
-#pragma unroll
-      for (int head = 0; head < kCount; head += kValues) {
-        const float2 a = {sums[head + i], sums[head + i + 1]}, b = {sums[head + j], sums[head + j + 1]};
-        sums[head + i] = a.x * cos_a.x - b.x * sin_a.x;
-        sums[head + i + 1] = a.y * cos_a.y - b.y * sin_a.y;
-        sums[head + j] = b.x * cos_b.x + a.x * sin_b.x;
-        sums[head + j + 1] = b.y * cos_b.y + a.y * sin_b.y;
-      }
+      const float2 cos = unpack<Config::kType>(cos_[i / 2]), sin = unpack<Config::kType>(sin_[i / 2]);
+      turn(head[i], head[i + kValues / 2], cos.x, sin.x);
+      turn(head[i + 1], head[i + 1 + kValues / 2], cos.y, sin.y);
     }
   }
 
  private:
-  using Scalar = Element<Config::kType>;
-  static constexpr int kDim = greater(Config::kRotaryDim, kBoxColumns), kBoxes = kDim / kBoxColumns;
-  static constexpr int kValues = kDim / 2;  // that a lane holds of one head
+  static constexpr int kValues = kRotaryDim / 2;  // that a lane holds of one head
+
+  FUSEDOPS_INLINE static void turn(float& a, float& b, float cos, float sin) {
+    const float turned = a * cos - b * sin;
+    b = b * cos + a * sin;
+    a = turned;
+  }
 
   FUSEDOPS_INLINE static void normalise(const HeadRotation& rotation, int part, float* head) {
     float factors[2] = {};
 #pragma unroll
     for (int i = 0; i < kValues; ++i) factors[half_of(i)] = fmaf(head[i], head[i], factors[half_of(i)]);
 #pragma unroll
-    for (float& factor : factors) factor = rsqrtf(lane_sum<kQuad>(factor) / kDim + rotation.eps);
+    for (float& factor : factors) factor = rsqrtf(lane_sum<kQuad>(factor) / kRotaryDim + rotation.eps);
     const u32* gains = static_cast<const u32*>(rotation.gains[part]) + lane_in_quad();
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
@@ -72,7 +70,7 @@ class FragmentRotation {
     }
   }
 
-  ArrivingBox cos_[kBoxes], sin_[kBoxes];
+  u32 cos_[kValues / 4], sin_[kValues / 4];
 };
 
 }  // namespace fusedops

@@ -23,11 +23,6 @@ FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& do
       : "memory");
 }
 
-FUSEDOPS_INLINE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z),
-               "r"(w));
-}
-
 // A map is a kernel's parameter, so this need not wait for the previous kernel.
 FUSEDOPS_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

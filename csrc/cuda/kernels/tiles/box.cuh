@@ -8,6 +8,7 @@ namespace fusedops {
 using Box = u32[kBoxColumns / 4];
 
 // A box on its way from global memory. It is read 16 bytes a lane, and nothing waits for it until it is dealt out.
+template <int kColumns = kBoxColumns>
 class ArrivingBox {
  public:
   // `rows` point at this lane's upper and lower row. Past `columns`, a multiple of 8, the box holds zeros.
@@ -31,7 +32,7 @@ class ArrivingBox {
   }
 
  private:
-  static constexpr int kRuns = sizeof(Box) / sizeof(uint4);
+  static constexpr int kRuns = kColumns / 4 * sizeof(u32) / sizeof(uint4);
   uint4 runs_[kRuns];
 };
 

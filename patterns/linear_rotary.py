@@ -1,70 +1,46 @@
-"""Passes over a large product's result, taken into its epilogue. They save memory traffic, and only on Hopper."""
+"""Rotary embedding, taken into the product that makes q and k. Only Hopper's kernel has that epilogue."""
 
 import math
 import operator
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from fusedops.ops.registry import TYPE_NUMBERS, ops
-from fusedops.patterns.edit import Edit, card_of
-from fusedops.patterns.linear import PRODUCTS, parameters_of, projection_of
+from fusedops.patterns.edit import Edit
+from fusedops.patterns.linear import parameters_of, projection_of
 from fusedops.patterns.nodes import (
-    RESHAPES,
     arguments,
     aten,
     calls,
     first,
+    is_cast,
+    is_last_axis,
     is_tensor,
     is_written,
     results_of,
     same_shape,
-    sole_user,
     value,
 )
+from fusedops.patterns.plain_linear import has_few_rows, runs_on_hopper
 from fusedops.patterns.refusal import expect
 from fusedops.patterns.writes import is_pure, storages
 
-MANY_ROWS = 2048  # fewer stay in L2, where a pass of its own costs little
 HEAD_DIMS = (64, 128)
-VECTOR = 8  # 16-bit elements
 
 # The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
 LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
 
 
-def has_epilogues(x: Node) -> bool:
-    """Whether a product with these rows is for our Hopper kernel. Packed rows, whose number is unknown, are."""
-    card, sizes = card_of(x), value(x).shape[:-1]
-    rows = math.prod(size if isinstance(size, int) else size.node.hint or MANY_ROWS for size in sizes)
-    return card is not None and card.arch == 90 and value(x).dtype != torch.float32 and rows >= MANY_ROWS
-
-
-def join_residual(edit: Edit, fused: Node) -> None:
-    """y, total = _add_norm(linear(h), residual)  ->  total = _linear(h, residual), y = _norm(total)"""
-    expect(not os.environ.get("NORES"))  # TUNE
-    named = arguments(fused)
-    expect(named["residual"] is not None and not named["dropout_p"] and has_epilogues(named["x"]))
-    residual, product = sorted([named["x"], named["residual"]])
-    expect(calls(product, *PRODUCTS, *RESHAPES) and product is not residual)
-    layer, total = projection_of(product), value(product)
-    expect(all(map(sole_user, (layer.product, *layer.reshapes, product))) and value(residual).dtype == total.dtype)
-    expect(same_shape(total.shape[-1:], value(layer.product).shape[-1:]) and not is_written(product))
-    expect(all(isinstance(size, int) and size % VECTOR == 0 for size in value(layer.weight).shape))
-    results = dict(results_of(fused)) if calls(fused, ops._add_norm) else {0: fused}
-    expect(0 in results and (len(results) == len(fused.users) or calls(fused, ops._norm)))
-
-    edit.start(fused)
-    shape = [*(edit.size(product, axis) for axis in range(total.dim() - 1)), edit.size(layer.x, -1)]
-    x = edit.emit(aten.reshape.default, edit.cast(layer.x, total.dtype), shape)
-    added = edit.emit(ops._linear.default, x, *parameters_of(edit, layer, total.dtype), "none", None, None, residual)
-    new = edit.emit(ops._norm.default, added, None, *fused.args[2:]), added
-    edit.replace({old: new[index] for index, old in results.items()})
+def has_rotary_epilogue(x: Node) -> bool:
+    """Few rows have a kernel of their own, and their rotary may write a cache."""
+    return runs_on_hopper(x) and not has_few_rows(x)
 
 
 def join_rotary(edit: Edit, rotary: Node) -> None:
@@ -72,17 +48,21 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
 
     So too for one linear whose first columns are q and k.
     """
-    expect(not os.environ.get("NOROT"))  # TUNE
     named, turned = arguments(rotary), dict(results_of(rotary))
     q, k, cos, sin = (expect(named[name]) for name in ("q", "k", "cos", "sin"))
     dtype, dim = value(q).dtype, value(q).shape[-1]
-    expect(len(turned) == len(rotary.users) == 2 and named["per_channel"] and not named["interleaved"])
-    expect(isinstance(dim, int) and dim in HEAD_DIMS and same_shape(value(cos).shape[-1:], [dim]))
+    expect(len(turned) == len(rotary.users) == 2 and not named["interleaved"])
+    expect(
+        isinstance(dim, int)
+        and dim in HEAD_DIMS
+        and same_shape(value(cos).shape[-1:], [dim if named["per_channel"] else dim // 2])
+    )
+    expect(not named["per_channel"] or (_has_equal_halves(cos) and _has_equal_halves(sin)))
     expect(TYPE_NUMBERS[named["q_dtype"]] == TYPE_NUMBERS[named["k_dtype"]] == dtype)
     expect(all(value(node).dtype == dtype for node in rotary.all_input_nodes))
 
     product = _product_behind(q)
-    expect(_product_behind(k) is product and has_epilogues(first(product)))
+    expect(_product_behind(k) is product and has_rotary_epilogue(first(product)))
     views = sorted(_views_before(product, rotary))
     expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
     q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
@@ -103,7 +83,7 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
 
     edit.start(rotary)
     gains = [named[name] for name in ("q_gain", "k_gain", "eps", "gain_offset")]
-    tables = [_by_token(edit, table, order) for table in (cos, sin)]
+    tables = [_by_token(edit, table, order, dim // 2) for table in (cos, sin)]
     leading = [edit.size(q, axis) for axis in order[:-2]]
     x = edit.emit(aten.reshape.default, first(product), [*[1, *leading][-2:], edit.size(first(product), -1)])
     parameters = _parameters(edit, product, dtype)
@@ -163,10 +143,34 @@ def _starts_from(node: Node, column: int, width: int) -> bool:
     return statically_known_true(view.storage_offset() + sum(within_a_row) < width)
 
 
-def _by_token(edit: Edit, table: Node, order: tuple[int, ...]) -> Node:
-    """[samples, tokens, dim]"""
-    table = edit.emit(aten.select.int, edit.emit(aten.permute.default, table, list(order)), -2, 0)
-    return table if len(order) == 4 else edit.emit(aten.unsqueeze.default, table, 0)
+def _has_equal_halves(table: Node) -> bool:
+    """Whether it is `cat([angles, angles], -1)`, with the same done to every channel since."""
+    if is_written(table) or not isinstance(table.target, OpOverload):
+        return False
+    if calls(table, aten.cat):
+        return len(first(table)) == 2 and len(set(first(table))) == 1 and is_last_axis(arguments(table)["dim"], table)
+    if calls(table, aten.index, aten.movedim):  # as packed rows are gathered
+        return _keeps_last_axis(table) and _has_equal_halves(first(table))
+    varying = [node for node in table.all_input_nodes if is_tensor(node) and value(node).dim() > 0]
+    by_entry = torch.Tag.pointwise in table.target.tags or is_cast(table) or calls(table, aten.unsqueeze)
+    if not by_entry or not is_pure(table) or len(varying) != 1:
+        return False
+    return same_shape(value(table).shape[-1:], value(varying[0]).shape[-1:]) and _has_equal_halves(varying[0])
+
+
+def _keeps_last_axis(node: Node) -> bool:
+    rank, (_, *options) = value(first(node)).dim(), arguments(node).values()
+    if calls(node, aten.index):
+        return len(options[0]) < rank
+    return all(axis % rank != rank - 1 for axis in tree_leaves(options))
+
+
+def _by_token(edit: Edit, table: Node, order: tuple[int, ...], pairs: int) -> Node:
+    """[samples, tokens, pairs], which all layers share."""
+    once = edit.emit_once
+    table = once(aten.select.int, once(aten.permute.default, table, list(order)), -2, 0)
+    table = table if len(order) == 4 else once(aten.unsqueeze.default, table, 0)
+    return once(aten.slice.Tensor, table, -1, 0, pairs)
 
 
 def _parameters(edit: Edit, product: Node, dtype: torch.dtype) -> list[Node | None]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedops.patterns import epilogues, patches
+from fusedops.patterns import linear_rotary, patches, plain_linear
 from tests.rewrite.harness import Rewritten, check
 from tests.rewrite.models import LAYERS, assert_matches_eager, build, inputs_for
 from tests.rewrite.test_skip_padding import assert_matches_where_real, packing, ragged
@@ -16,7 +16,8 @@ SIZES = dict.fromkeys(["llama", "qwen3", "gemma2", "phi3"], HEADS) | {"modernber
 
 @pytest.fixture(autouse=True)
 def everywhere(monkeypatch):
-    monkeypatch.setattr(epilogues, "has_epilogues", lambda _: True)
+    monkeypatch.setattr(linear_rotary, "runs_on_hopper", lambda _: True)
+    monkeypatch.setattr(plain_linear, "runs_on_hopper", lambda _: True)
     monkeypatch.setattr(patches, "is_slow_in_cudnn", lambda _: True)
 
 
@@ -29,7 +30,7 @@ def make(device):
 def rotating(device, monkeypatch):
     """A model with heads of 64, whose q, k and v are siblings."""
     need_attention(device, torch.float16)
-    monkeypatch.setattr("fusedops.patterns.plain_linear._runs_on_our_products", lambda _: True)
+    monkeypatch.setattr(plain_linear, "_runs_on_our_products", lambda _: True)
     return lambda name: build(name, device, torch.float16, sizes=SIZES[name])
 
 
@@ -43,26 +44,25 @@ def test_rotary_joins_the_projections(rotating, name, dynamic):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "modernbert"])
-def test_packed_rows_take_both_joins(rotating, device, name):
+def test_packed_rows_join_too(rotating, device, name):
     model, inputs = rotating(name), ragged(device)
     compiled, backend = packing(model)
     assert_matches_where_real(compiled(**inputs), model, inputs)
-    assert len(backend.calls("_linear_rotary")) == LAYERS and not backend.calls("_add_norm")
+    assert len(backend.calls("_linear_rotary")) == LAYERS
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
-def test_the_residual_joins_the_product(device, name):
+def test_short_products_and_patches_are_ours(device, name):
     need_attention(device, torch.float16)
     model, backend = build(name, device, torch.float16), Rewritten()
     inputs = inputs_for(model)
     assert_matches_eager(torch.compile(model, backend=backend)(**inputs), model, inputs)
-    assert sum(len(call.args) > 6 and call.args[6] is not None for call in backend.calls("_linear")) == 2 * LAYERS
-    assert not backend.calls("conv2d")
+    assert not any(map(backend.calls, ("linear", "addmm", "conv2d")))
 
 
 def turn(x, cos, sin):
     a, b = x.chunk(2, -1)
-    return x * cos + torch.cat([-b, a], -1) * sin
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 def heads(x):
@@ -96,42 +96,49 @@ def test_only_leading_columns_that_nothing_else_reads_are_turned(make, split):
         q, k, other = SPLITS[split](qkv, *map(heads, qkv.chunk(3, -1)))
         return turn(q, cos, sin), turn(k, cos, sin), other * 2
 
-    inputs = make(2, 70, 32), make(384, 32), make(2, 1, 70, 64), make(2, 1, 70, 64)
+    inputs = make(2, 70, 32), make(384, 32), make(2, 1, 70, 32), make(2, 1, 70, 32)
     backend = check(function, *inputs, rotary=1 + (split == "written"))
     assert len(backend.calls("_linear_rotary")) == (split == "in order")
+
+
+TABLES = {
+    "equal": lambda angles: torch.cat([angles, angles], -1) * 0.5,
+    "unequal": lambda angles: torch.cat([angles, -angles], -1),
+    "shifted": lambda angles: torch.cat([angles, angles], -1) + torch.linspace(0, 1, 64).to(angles),
+    "rolled": lambda angles: torch.cat([angles[:, :16], angles, angles[:, 16:]], -1),
+}
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_table_for_each_channel_needs_equal_halves(make, table):
+    def function(x, weight, angles):
+        angles = TABLES[table](angles)
+        cos, sin, results = angles.cos(), angles.sin(), []
+        for each in heads(F.linear(x, weight)).chunk(2, 1):
+            results.append(each * cos + torch.cat([-each[..., 32:], each[..., :32]], -1) * sin)
+        return results
+
+    backend = check(function, make(2, 70, 32), make(256, 32), make(70, 32), rotary=1)
+    assert len(backend.calls("_linear_rotary")) == (table == "equal")
 
 
 def test_a_table_for_each_head_stays_apart(make):
     def function(x, weight, cos, sin):
         return [turn(each, cos, sin) for each in heads(F.linear(x, weight)).chunk(2, 1)]
 
-    backend = check(function, make(2, 70, 32), make(256, 32), make(2, 70, 64), make(2, 70, 64), rotary=1)
+    backend = check(function, make(2, 70, 32), make(256, 32), make(2, 70, 32), make(2, 70, 32), rotary=1)
     assert not backend.calls("_linear_rotary")
 
 
 def test_a_write_through_a_view_of_a_fused_result_is_seen(make):
-    def function(x, weight, residual):
-        x = F.layer_norm(x, [64])
-        y = F.linear(x, weight)
+    def function(x, weight, cos, sin):
+        x = F.layer_norm(x, [32])
+        q, k = heads(F.linear(x, weight)).chunk(2, 1)
         x[0].mul_(2)
-        return F.layer_norm(residual + y, [32]), x
+        return turn(q, cos, sin), turn(k, cos, sin), x
 
-    assert not check(function, make(2, 70, 64), make(32, 64), make(2, 70, 32), norm=2).calls("_linear")
-
-
-@pytest.mark.parametrize("change", ["none", "read", "input written", "regrouped"])
-def test_a_product_with_its_residual(make, change):
-    def function(x, weight, residual):
-        y = F.linear(x, weight)
-        if change == "input written":
-            x.mul_(2)
-        if change == "regrouped":
-            y, residual = y.view(-1, 16), residual.view(-1, 16)
-        total = residual + y
-        return F.layer_norm(total, total.shape[-1:]), total, y if change == "read" else total
-
-    backend = check(function, make(2, 70, 64), make(32, 64), make(2, 70, 32), norm=1)
-    assert len(backend.calls("_linear")) == (change == "none")
+    backend = check(function, make(2, 70, 32), make(256, 32), make(70, 32), make(70, 32), norm=1, rotary=1)
+    assert not backend.calls("_linear_rotary")
 
 
 @pytest.mark.parametrize(

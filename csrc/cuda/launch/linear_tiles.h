@@ -1,0 +1,28 @@
+// The tiles of Hopper's linear kernel, and the choice among them.
+#pragma once
+
+#include <vector>
+
+#include "common/linear.h"
+#include "cuda/runtime/card.h"
+
+namespace fusedops::cuda {
+
+struct LinearTile {
+  int rows, columns;  // the columns of a gated tile are half gate and half up
+  bool ping_pong;
+  int cluster;
+};
+
+// The pieces of work, each for one cluster.
+Index cluster_tiles(const LinearGroup& group, LinearTile tile);
+
+// Whether the product is so small that no processor gets a second tile, however small.
+bool is_one_wave(const LinearGroup& group, const Card& card);
+
+LinearTile tile_for(const LinearGroup& group, const Card& card);
+
+// All that `tile_for` may choose for these weights, at any number of rows.
+std::vector<LinearTile> possible_tiles(const LinearGroup& group);
+
+}  // namespace fusedops::cuda
