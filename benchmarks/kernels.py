@@ -71,6 +71,18 @@ def attention_backward(gpu: bool) -> Iterator[Case]:
         yield replace(case, shapes=[*case.shapes, case.shapes[0]], operations=2.5 * case.operations, backward=True)
 
 
+def attention_mask(gpu: bool) -> Iterator[Case]:
+    """A causal mask as a dense boolean tensor, which each call has to read."""
+    for case in attention(gpu):
+        if case.name.endswith("causal"):
+            length = case.shapes[0][2]
+            mask = torch.ones(length, length, dtype=torch.bool, device="cuda" if gpu else "cpu").tril()
+            peers: dict[str, Function] = {"PyTorch": partial(F.scaled_dot_product_attention, attn_mask=mask)}
+            yield replace(
+                case, ours=partial(fusedops.attention, mask=mask), peers=peers, yardsticks={"causal=True": case.ours}
+            )
+
+
 def attention_fp32(gpu: bool) -> Iterator[Case]:
     if gpu:
         yield from dense_attention(gpu, {"PyTorch": SDPBackend.EFFICIENT_ATTENTION}, torch.float32)
@@ -176,7 +188,7 @@ def rotary(gpu: bool) -> Iterator[Case]:
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (attention, attention_backward, attention_fp32, varlen, linear, siblings, norm, rotary)
+    for suite in (attention, attention_mask, attention_backward, attention_fp32, varlen, linear, siblings, norm, rotary)
 }
 
 

@@ -73,7 +73,7 @@ LATE_JOINS: list[Join] = [
     ("linear", (ops._rotary,), linear_rotary.join_rotary),
     ("linear", (aten.linear, aten.addmm), plain_linear.take_short_product),
 ]
-DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings)
+DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings, plain_linear.take_short_product)
 
 
 class RewriteFailed(UserWarning):

@@ -14,7 +14,7 @@ ANY_STRIDES = (
 )
 IN_TRAINING = (
     "_attention_forward _attention_backward _add_norm_and_copy _norm_backward "
-    "_linear_forward _linear_backward _linear_activation_backward _linear_log_sums"
+    "_linear_forward _linear_gradients _linear_backward _linear_activation_backward _linear_log_sums"
 )
 for _name in (*ANY_STRIDES.split(), *IN_TRAINING.split()):
     make_fallback(getattr(ops, _name).default, warn=False)

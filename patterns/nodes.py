@@ -16,7 +16,6 @@ from fusedops.patterns.refusal import require
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-VECTOR = 8  # 16-bit elements. A fast product needs rows of whole vectors: cuBLAS takes three times as long without.
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten)
 CASTS = (aten.to, aten._to_copy, aten.type_as)
 PERMUTATIONS = (aten.permute, aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T)

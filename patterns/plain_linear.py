@@ -6,11 +6,10 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
+from fusedops.ops.registry import VECTOR, ops
 from fusedops.patterns.edit import Edit, card_of
 from fusedops.patterns.linear import parameters_of, projection_of
 from fusedops.patterns.nodes import (
-    VECTOR,
     arguments,
     aten,
     calls,
@@ -91,7 +90,7 @@ def take_short_product(edit: Edit, product: Node) -> None:
     layer, dtype = projection_of(product), value(product).dtype
     expect(all(isinstance(size, int) and size % VECTOR == 0 for size in value(layer.weight).shape))
     depth, outputs = value(layer.weight).shape[:: 1 if layer.transposed else -1]
-    waits_for_the_host = 0 < _rows(product) * outputs <= SMALL_RESULT and not config.triton.cudagraphs
+    waits_for_the_host = _rows(product) * outputs <= SMALL_RESULT and not config.triton.cudagraphs
     expect(depth <= SHORT_DEPTH or waits_for_the_host)
     edit.start(product)
     joined = edit.emit(ops._linear.default, edit.cast(layer.x, dtype), *parameters_of(edit, layer, dtype), "none")

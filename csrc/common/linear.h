@@ -34,6 +34,7 @@ struct EpilogueProblem {
 };
 
 // The backward of activation(before) * up. All operands but the sums have one type, and `up` may be absent.
+// With no activation so may `d_before`, which leaves only the sums of dy.
 struct ActivationGradients {
   Rows dy, before, up;
   Rows d_before, d_up;

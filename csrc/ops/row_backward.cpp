@@ -1,6 +1,7 @@
-// The backward of the norms and the activations, which go row by row and sum over the rows.
+// The backward of the norms and the linears, which go row by row and sum over the rows.
 #include "cpu/kernels.h"
 #include "cuda/launch/launch.h"
+#include "ops/blas.h"
 #include "ops/dropout.h"
 #include "ops/layer.h"
 #include "ops/norm.h"
@@ -90,7 +91,32 @@ Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, Strin
   return {*d_before.tensor, call.or_nothing(d_up), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
 
+std::tuple<Tensor, Tensor, Tensor> linear_gradients(Tensor outer, Tensor input, OptionalTensor parameter,
+                                                    bool for_bias) {
+  Operand dy("dy", outer), x("x", input), weight("weight", parameter);
+  const Call call("_linear_gradients", dy);
+  call.require(dy.rank() >= 1 && x.rank() >= 1, "dy and x each need an axis");
+  call.require_like_first(x);
+  call.require_like_first(weight);
+  call.require_shape(x, dy.sizes.without_last().followed_by({x.size(-1)}));
+  call.require_shape(weight, {dy.size(-1), x.size(-1)});
+  const int columns = call.bounded(dy.size(-1), "the number of outputs");
+  const Rows rows = call.rows(dy);
+
+  const Tensor dx = weight ? run_layers(call, dy, {{transposed(weight)}})[0] : call.or_nothing({});
+  const Operand d_weight = call.empty({columns, x.size(-1)}, dy.type);
+  library_product(call, d_weight, transposed(as_matrix(call, dy)), as_matrix(call, x));
+  Operand sums[2] = {for_bias ? call.empty({columns}, dy.type) : Operand()};
+  if (for_bias) {
+    const ActivationGradients only_sums = {
+        rows, rows, {}, {}, {}, {{call.rows(sums[0])}, columns}, dy.sizes.without_last().elements(), Activation::kNone};
+    run(call, only_sums, sums, cpu::kernels().activation_backward, cuda::activation_backward);
+  }
+  return {dx, *d_weight.tensor, call.or_nothing(sums[0])};
+}
+
 void implement(Library& library) {
+  library.impl("_linear_gradients", TORCH_BOX(&linear_gradients));
   library.impl("_norm_backward", TORCH_BOX(&norm_backward));
   library.impl("_linear_activation_backward", TORCH_BOX(&activation_backward));
 }
@@ -101,16 +127,17 @@ void implement(Library& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // Gives the gradients of x, the residual, the weight and the bias. Each is asked for by giving its type's number.
   library.def(
-      "_norm_backward(Tensor dy, Tensor? d_total, Tensor? dy_copy, Tensor total, Tensor? weight, Tensor? seed, float "
-      "eps, bool "
-      "centered, "
-      "float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, int? weight_dtype, int? bias_dtype) "
-      "-> (Tensor, Tensor, Tensor, Tensor)");
+      "_norm_backward(Tensor dy, Tensor? d_total, Tensor? dy_copy, Tensor total, Tensor? weight, Tensor? seed, "
+      "float eps, bool centered, float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, "
+      "int? weight_dtype, int? bias_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
 
   // For y = activation(before) * up, gives the gradients of both, and then their sums over the rows.
   library.def(
       "_linear_activation_backward(Tensor dy, Tensor before, Tensor? up, str activation, bool for_bias, "
       "bool for_up_bias) -> (Tensor, Tensor, Tensor, Tensor)");
+
+  // For y = x weight^T + bias, gives the gradients of x, the weight and the bias. The first needs the weight.
+  library.def("_linear_gradients(Tensor dy, Tensor x, Tensor? weight, bool for_bias) -> (Tensor, Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

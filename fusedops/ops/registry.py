@@ -12,6 +12,8 @@ import fusedops._native  # noqa: F401  (loads the library that defines the ops, 
 ops = torch.ops.fusedops
 library = torch.library.Library("fusedops", "FRAGMENT")
 
+VECTOR = 8  # 16-bit elements. A fast product needs rows of whole vectors: cuBLAS takes three times as long without.
+
 AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 # The private ops take a result's type as its index here. Exported programs store it, so the order is fixed.

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from fusedops.ops.registry import ops
+from fusedops.ops.registry import VECTOR, ops
 from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit
-from fusedops.patterns.nodes import VECTOR, arguments, aten, calls, first, is_channel_vector, is_written, value
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
 from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
 from fusedops.patterns.padding.reach import Reach

@@ -65,6 +65,7 @@ def samples(device, dtype=torch.float16):
         "_attention_backward": outer | {"for_biases": True, "reproducible": False} | training,
         "_norm_backward": undone | {"residual_dtype": None, "weight_dtype": wide, "bias_dtype": own},
         "_linear_forward": gated | {"residual": None},
+        "_linear_gradients": {"dy": make(3, 5, 32), "x": make(3, 5, 64), "weight": make(32, 64), "for_bias": True},
         "_linear_backward": {"dy0": make(9, 32), "weight0": make(32, 64), "dy1": make(9, 8), "weight1": make(8, 64)},
         "_linear_activation_backward": {name: make(3, 5, 32) for name in ("dy", "before", "up")}
         | {"activation": "silu", "for_bias": True, "for_up_bias": False},

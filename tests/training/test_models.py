@@ -69,6 +69,15 @@ def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
     assert check(model, inputs, wanted, function=function, dynamic=True, skip_padding=True).report.packed == LAYERS
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_plain_products_are_ours_on_hopper(device, name, monkeypatch):
+    monkeypatch.setattr("fusedops.patterns.plain_linear.runs_on_hopper", lambda _: True)
+    model, inputs = labelled(name, device)
+    backend = Rewritten(skip_padding=True)
+    assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
+    assert len(backend.calls("linear") + backend.calls("addmm")) == 1  # the head, whose 100 outputs are not aligned
+
+
 def test_an_attention_that_stays_padded_beside_packed_ones_keeps_its_gradients(device):
     model, inputs = labelled("t5", device, attn_implementation="eager")
     inputs["decoder_attention_mask"] = (torch.arange(9, device=device) > 2).long().repeat(4, 1)

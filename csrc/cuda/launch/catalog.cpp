@@ -144,6 +144,7 @@ void add_row_backwards(Catalog& catalog, Dtype narrow) {
   };
   add_activation(narrow, Activation::kGelu, false);
   add_activation(narrow, Activation::kSilu, true);
+  add_activation(narrow, Activation::kNone, false);
   add_activation(kFloat, Activation::kGeluTanh, false);
 
   catalog.push_back({column_sums_variant(), true});

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.ops.backward.autograd import first_derivative, gradient_of, twin_of
-from fusedops.ops.registry import fake, ops
+from fusedops.ops.registry import VECTOR, fake, ops
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -25,6 +25,22 @@ def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Laid out like the weight, which saves a copy when it is accumulated."""
     dy, x = as_matrix(dy), as_matrix(x)
     return (x.T @ dy).T if weight.stride(0) == 1 else dy.T @ x
+
+
+def _gradients(dy: Tensor, x: Tensor, weight: Tensor, *needs: bool) -> list[Tensor | None]:
+    """Of x, the weight and the bias, as needed. One op makes the usual set, since a step may wait for the host.
+
+    The rest is left to ATen, whose products Inductor pads to whole vectors.
+    """
+    for_x, for_weight, for_bias = needs
+    if for_weight and weight.stride(1) == 1 and weight.shape[0] % VECTOR == 0 and weight.shape[1] % VECTOR == 0:
+        results = ops._linear_gradients.default(dy, x, weight if for_x else None, for_bias)
+        return [result if needed else None for result, needed in zip(results, needs, strict=True)]
+    return [
+        _input_gradient([dy], [weight]) if for_x else None,
+        _weight_gradient(dy, x, weight) if for_weight else None,
+        as_matrix(dy).sum(0) if for_bias else None,
+    ]
 
 
 class Linear(torch.autograd.Function):
@@ -51,15 +67,14 @@ class Linear(torch.autograd.Function):
             return ()
         x, weight, up_weight, before, up = saved
         for_x, for_weight, for_bias, _none, for_up_weight, for_up_bias, _residual = ctx.needs_input_grad
-        d_up: Any
         if before is None:
-            d_before, d_up, d_bias, d_up_bias = dy, None, as_matrix(dy).sum(0) if for_bias else None, None
-        else:
-            d_before, d_up, d_bias, d_up_bias = ops._linear_activation_backward.default(
-                dy, before, up, ctx.activation, for_bias, for_up_bias
-            )
-        products = 1 if up is None else 2
-        dx = _input_gradient([d_before, d_up][:products], [weight, up_weight][:products]) if for_x else None
+            return *_gradients(dy, x, weight, for_x, for_weight, for_bias), None, None, None, dy
+        d_before, d_up, d_bias, d_up_bias = ops._linear_activation_backward.default(
+            dy, before, up, ctx.activation, for_bias, for_up_bias
+        )
+        if up is None:
+            return *_gradients(d_before, x, weight, for_x, for_weight, False)[:2], d_bias, None, None, None, dy
+        dx = _input_gradient([d_before, d_up], [weight, up_weight]) if for_x else None
         d_weight = _weight_gradient(d_before, x, weight) if for_weight else None
         d_up_weight = _weight_gradient(d_up, x, up_weight) if for_up_weight else None
         return dx, d_weight, d_bias, None, d_up_weight, d_up_bias, dy
@@ -82,8 +97,7 @@ class Siblings(torch.autograd.Function):
         used = [layer for layer in layers if layer[0] is not None]
         results = [_input_gradient(*zip(*used, strict=True)) if needs[0] and used else None]
         for (dy, weight), for_weight, for_bias in zip(layers, needs[1::2], needs[2::2], strict=True):
-            results.append(_weight_gradient(dy, x, weight) if for_weight and dy is not None else None)
-            results.append(as_matrix(dy).sum(0) if for_bias and dy is not None else None)
+            results += [None, None] if dy is None else _gradients(dy, x, weight, False, for_weight, for_bias)[1:]
         return results
 
 
@@ -139,6 +153,12 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: 
 def _forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     shape = (*x.shape[:-1], weight.shape[0])
     return x.new_empty(shape), x.new_empty(shape), x.new_empty((0,) if rest[2] is None else shape)
+
+
+@fake("_linear_gradients")
+def _three_gradients(dy: Tensor, x: Tensor, weight: Tensor | None, for_bias: bool) -> tuple[Tensor, ...]:
+    shapes = (0,) if weight is None else x.shape, (dy.shape[-1], x.shape[-1]), (dy.shape[-1] if for_bias else 0,)
+    return tuple(map(dy.new_empty, shapes))
 
 
 @fake("_linear_backward")

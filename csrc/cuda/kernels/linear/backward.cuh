@@ -42,7 +42,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
         sums[0][i] += d_before[i] = through_activation<Config::kActivation, Config::kType>(outer, before[r][i]);
         sums[1][i] += d_up[i] = dy[r][i] * activate<Config::kActivation, Config::kType>(before[r][i]);
       }
-      Values::round(d_before).store(problem.d_before.data, row * problem.d_before.stride + column);
+      if (Config::kActivation != Activation::kNone || problem.d_before.data != nullptr) {
+        Values::round(d_before).store(problem.d_before.data, row * problem.d_before.stride + column);
+      }
       if constexpr (Config::kGated) Values::round(d_up).store(problem.d_up.data, row * problem.d_up.stride + column);
     }
   }
