@@ -20,8 +20,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, metavar="NAME", help=", ".join(workloads.ALL))
-    parser.add_argument("--settings", nargs="+", choices=contender.SETTINGS, default=["inductor", "fusedops"])
+    parser.add_argument("--settings", nargs="+", choices=contender.SETTINGS, help="by default, each workload's own")
     parser.add_argument("--at-once", type=int, default=1, help="how many workloads to compile together")
+    parser.add_argument("--patience", type=float, metavar="SECONDS", help="how long to wait for them to compile")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="for the text suite: a hub name or a folder")
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure to this file")
@@ -38,7 +39,7 @@ def main() -> int:
             print(f"\n{rewrite.describe()}", flush=True)
             continue
         if suite == "models":
-            new = list(models.run(names, arguments.settings, device, arguments.at_once))
+            new = list(models.run(names, arguments.settings, device, arguments.at_once, arguments.patience))
         else:
             new = list(text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device))
         if new:

@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ import transformers as hf
 
 from benchmarks import runtimes
 from benchmarks.timing import gpu_milliseconds_a_token
+from benchmarks.turns import card_to_itself
 from benchmarks.workloads import ALL, NEW_TOKENS, Workload
 from fusedops.cli.measure import relative_error, round_milliseconds, token_milliseconds
 
@@ -48,10 +50,15 @@ _timer: Callable[[], float]
 _gpu_timer: Callable[[], float] | None = None
 
 
-def prepare(name: str, setting: str, device: torch.device, threads: int, cache: str) -> dict[str, Any]:
-    """Compiles with empty caches. Returns the first call's seconds, the error against eager in fp32, and more."""
+def prepare(name: str, setting: str, device: torch.device, threads: int, folder: str) -> dict[str, Any]:
+    """Compiles with empty caches, in a folder that the contenders share.
+
+    Returns the first call's seconds, the error against eager in fp32, and more.
+    """
     global _timer, _gpu_timer
-    os.environ |= {f"{kind}_CACHE_DIR": f"{cache}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")}
+    os.environ |= {
+        f"{kind}_CACHE_DIR": f"{folder}/{name}/{setting}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")
+    }
     torch.set_num_threads(threads)
     hf.logging.set_verbosity_error()
     workload = ALL[name]
@@ -65,17 +72,16 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, cache: 
     else:
         _timer = partial(round_milliseconds, step, device)
 
-    start = time.perf_counter()
-    step()
-    first_call = time.perf_counter() - start
-    step()
-    facts: dict[str, Any] = {"first_call_seconds": first_call}
-    if workload.job == "train":
-        facts |= _training_facts(step, model)
-    result = step()
-    _release(model)
-    facts["error"] = _error(workload, model, inputs, result)
-    _release(model)
+    with card_to_itself(f"{folder}/lock") if workload.job == "train" else nullcontext():
+        start = time.perf_counter()
+        step()
+        first_call = time.perf_counter() - start
+        step()
+        facts = _training_facts(step, model) if workload.job == "train" else {"first_call_seconds": first_call}
+        result = step()
+        _release(model)
+        facts["error"] = _error(workload, model, inputs, result)
+        _release(model)
     return facts
 
 

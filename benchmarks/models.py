@@ -1,8 +1,10 @@
 """Whole models: eager, stock Inductor's settings and fusedops."""
 
 import multiprocessing
+import os
+import signal
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -12,6 +14,7 @@ import torch
 
 from benchmarks import contender
 from benchmarks.result import Result
+from benchmarks.workloads import ALL
 from fusedops.cli.measure import ROUNDS, median_of_turns, relative_error
 
 FP32_ERROR = 1e-5  # eager is its own reference in fp32, so it cannot set the bound there
@@ -19,11 +22,18 @@ DECODING_ROUNDS = 3  # each is already a median over many tokens
 LOSS_ERROR = 2.0**-7  # one step of bf16
 
 
-def run(names: Sequence[str], settings: Sequence[str], device: torch.device, at_once: int) -> Iterator[Result]:
-    """`at_once` workloads compile together. Nothing is timed until they all have, and then one setting at a time."""
-    settings = list(dict.fromkeys(["eager", *settings]))
+def run(
+    names: Sequence[str], settings: Sequence[str] | None, device: torch.device, at_once: int, patience: float | None
+) -> Iterator[Result]:
+    """`at_once` workloads compile together. Nothing is timed until they all have, and then one setting at a time.
+
+    A contender that is not ready after `patience` seconds is stopped, and reported as failed.
+    """
     for start in range(0, len(names), at_once):
-        yield from _run_together(names[start : start + at_once], settings, device)
+        chosen = {name: settings or ALL[name].settings for name in names[start : start + at_once]}
+        yield from _run_together(
+            {name: [*dict.fromkeys(["eager", *each])] for name, each in chosen.items()}, device, patience
+        )
 
 
 def _gradient_differences(facts: dict[str, dict[str, Any]]) -> dict[str, float]:
@@ -34,22 +44,28 @@ def _gradient_differences(facts: dict[str, dict[str, Any]]) -> dict[str, float]:
     }
 
 
-def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.device) -> Iterator[Result]:
+def _run_together(settings: dict[str, list[str]], device: torch.device, patience: float | None) -> Iterator[Result]:
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {(n, s): stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in names for s in settings}
+        folder, spawn = stack.enter_context(TemporaryDirectory()), multiprocessing.get_context("spawn")
+        workers = {(n, s): stack.enter_context(ProcessPoolExecutor(1, spawn)) for n in settings for s in settings[n]}
         threads = torch.get_num_threads() if device.type == "cpu" else 1
+        processes = {key: worker.submit(os.getpid) for key, worker in workers.items()}
         pending = {
-            key: worker.submit(contender.prepare, *key, device, threads, stack.enter_context(TemporaryDirectory()))
-            for key, worker in workers.items()
+            key: worker.submit(contender.prepare, *key, device, threads, folder) for key, worker in workers.items()
         }
-        failures = {key: repr(future.exception()) for key, future in pending.items() if future.exception()}
+        ready = wait(pending.values(), patience).done
+        failures = {
+            key: repr(future.exception()) for key, future in pending.items() if future in ready and future.exception()
+        }
+        for key in (key for key, future in pending.items() if future not in ready):
+            os.kill(processes[key].result(), signal.SIGKILL)
+            failures[key] = f"not ready after {patience:g} s"
 
         def time_round(key: tuple[str, str]) -> float:
             return workers[key].submit(contender.time_round).result()
 
-        for name in names:
-            facts = {s: pending[name, s].result() for s in settings if (name, s) not in failures}
+        for name in settings:
+            facts = {s: pending[name, s].result() for s in settings[name] if (name, s) not in failures}
             errors = {setting: fact["error"] for setting, fact in facts.items()}
             rounds = DECODING_ROUNDS if name.startswith("decode") else ROUNDS
             floor = LOSS_ERROR if name.startswith("train") else FP32_ERROR
@@ -61,7 +77,7 @@ def _run_together(names: Sequence[str], settings: Sequence[str], device: torch.d
                 errors=errors,
                 allowed_error=2 * errors.get("eager", 0.0) + floor,
                 notes={
-                    "first_call_seconds": {setting: fact["first_call_seconds"] for setting, fact in facts.items()},
+                    "first_call_seconds": {setting: fact.get("first_call_seconds") for setting, fact in facts.items()},
                     "peak_gb": {setting: fact.get("peak_gb") for setting, fact in facts.items()},
                     "gradient_difference": _gradient_differences(facts),
                     "gpu_ms": {s: workers[name, s].submit(contender.time_on_the_gpu).result() for s in facts},

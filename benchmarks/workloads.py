@@ -10,6 +10,9 @@ import transformers as hf
 from torch import Tensor
 
 NEW_TOKENS = 64
+USUAL = ("inductor", "fusedops")
+SKIPPING = (*USUAL, "fusedops-skip-padding")
+GRAPHED = ("reduce-overhead", "fusedops-reduce-overhead")
 
 
 def llama_1b() -> Any:
@@ -66,6 +69,7 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
     cache_length: int | None = None  # for decoding
     documents: bool = False  # each row holds several, which `position_ids` tell apart
+    settings: tuple[str, ...] = USUAL  # with the fastest stock one among them
 
     def model(self, device: torch.device, attention: str | None = None) -> Any:
         config = self.config()
@@ -100,28 +104,33 @@ class Workload:
 
 
 def decoding(batch: int, cache_length: int) -> Workload:
-    return Workload(llama_1b, batch, 512, job="decode", head=hf.AutoModelForCausalLM, cache_length=cache_length)
+    head = hf.AutoModelForCausalLM
+    return Workload(llama_1b, batch, 512, job="decode", head=head, cache_length=cache_length, settings=GRAPHED)
 
 
 GPU = {
-    "bert-1x128": Workload(hf.BertConfig, 1, 128),
-    "bert-32x512": Workload(hf.BertConfig, 32, 512),
-    "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True),
-    "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True),
+    "bert-1x128": Workload(hf.BertConfig, 1, 128, settings=(*USUAL, *GRAPHED)),
+    "bert-32x512": Workload(hf.BertConfig, 32, 512, settings=(*SKIPPING, "max-autotune")),
+    "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True, settings=SKIPPING),
+    "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True, settings=SKIPPING),
     "vit-128": Workload(hf.ViTConfig, 128),
-    "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024),
-    "llama1b-4x2048": Workload(llama_1b, 4, 2048),
-    "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True),
+    "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024, settings=(*USUAL, "max-autotune")),
+    "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=(*USUAL, "flex")),
+    "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "reduce-overhead")),
     "decode-llama1b-b1": decoding(1, 4096),
     "decode-llama1b-b16": decoding(16, 4096),
     "decode-llama1b-b16-cache2048": decoding(16, 2048),
     "decode-llama1b-b16-cache640": decoding(16, 640),
     "decode-llama1b-b1-cache1024": decoding(1, 1024),
     "decode-llama1b-b1-cache32768": decoding(1, 32768),
-    "train-bert-32x512-ragged": Workload(hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32),
-    "train-llama1b-4x2048": Workload(llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM),
+    "train-bert-32x512-ragged": Workload(
+        hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32, settings=SKIPPING
+    ),
+    "train-llama1b-4x2048": Workload(
+        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, settings=(*USUAL, "flex", "fusedops-loss-only")
+    ),
     "train-llama1b-4x2048-documents": Workload(
-        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True
+        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True, settings=(*USUAL, "flex")
     ),
 }
 # The other families, each at a usual width. Those of several billion parameters are cut to 8 layers.
@@ -141,7 +150,7 @@ FAMILIES = {
 CPU = {
     "minilm-1x32": Workload(minilm, 1, 32, dtype=torch.float32),
     "minilm-8x256": Workload(minilm, 8, 256, dtype=torch.float32),
-    "minilm-32x256-ragged": Workload(minilm, 32, 256, ragged=True, dtype=torch.float32),
+    "minilm-32x256-ragged": Workload(minilm, 32, 256, ragged=True, dtype=torch.float32, settings=SKIPPING),
     "gpt2-1x512": Workload(hf.GPT2Config, 1, 512, dtype=torch.float32),
     "smollm135m-1x512": Workload(smollm_135m, 1, 512, dtype=torch.float32),
 }

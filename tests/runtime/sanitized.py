@@ -45,6 +45,7 @@ def main():
                 backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 131, 131)
     many = make(50, 3, 200, 64)
     fusedops.attention(many, many, many)
+    fusedops.attention(many, many, many, causal=True)
     for width in (72, 2056, 17001):
         backward(fusedops.add_layer_norm, make(5, width), make(5, width), make(width), make(width), dropout_p=0.1)
         ops._linear_activation_backward(make(5, width), make(5, width), make(5, width), "silu", True, True)
@@ -67,6 +68,10 @@ def main():
         fusedops.gated_linear(x, weight, weight)
         ops._linear_forward(x, weight, None, "silu", weight, None, None)
         ops._sibling_linear(x, weight, make(columns), weight[: 40 + columns % 8], None)
+        ops._linear_forward(x, weight, make(columns), "gelu", None, None, None)
+    for rows, dim in [(70, 64), (2200, 128)]:
+        x, weight, table = make(1, rows, depth), make(16 * dim + 40, depth), make(1, rows, dim // 2)
+        ops._linear_rotary(x, weight, *[None] * 5, table, table, 13, 3, make(dim), make(dim))
     torch.cuda.synchronize()
     print("finished")
 
