@@ -25,7 +25,7 @@ from fusedops.patterns.refusal import expect
 
 MAX_SIBLINGS = 3
 FEW_ROWS = {"cuda": range(1, 17), "cpu": range(12, 65)}  # where our own products beat the library's
-SHORT_DEPTH, SMALL_RESULT = 1024, 1 << 20  # and on Hopper, as `beats_the_library` in csrc/cuda/launch/linear.cpp has it
+SHORT_DEPTH, SMALL_RESULT = 768, 1 << 20  # and on Hopper, as `beats_the_library` in csrc/cuda/launch/linear.cpp has it
 
 
 def _rows(node: Node) -> int:

@@ -51,7 +51,7 @@ bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
 // The library's product is the faster once it is long: a little with many tiles, and by splitting the depth with few.
 // Ours then needs an epilogue or a sibling to gain by, or to be so small that the library's time on the host counts.
 bool beats_the_library(const LinearGroup& group, const Card& card) {
-  constexpr int kShortDepth = 1024, kLongDepth = 4096;
+  constexpr int kShortDepth = 768, kLongDepth = 4096;
   constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
   const LinearProblem& problem = group.parts[0];
   const EpilogueProblem& first = problem.epilogue;

@@ -36,7 +36,8 @@ FUSEDOPS_INLINE WorkTile work_tile(const AttentionParams& params, u32 index) {
   const u32 group_size = schedule.group_streams * schedule.slots;
   const u32 first_stream = index / group_size * schedule.group_streams, within = index % group_size;
   const u32 streams = min(schedule.group_streams, schedule.streams - int(first_stream));
-  const u32 stream = first_stream + within % streams;
+  // The last samples go first, since the product that made q, k and v left them in L2.
+  const u32 stream = schedule.streams - 1 - (first_stream + within % streams);
   const int slot = Config::kTransposed ? within / streams : schedule.slots - 1 - within / streams;
 
   if constexpr (Config::kPacked) {

@@ -74,7 +74,8 @@ class Row {
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_norm(const __grid_constant__ NormProblem problem) {
   wait_for_previous_kernel();
-  const Index index = Index(blockIdx.x) * (Config::kThreads / kRowThreads) + threadIdx.x / kRowThreads;
+  // The last rows go first: the product before left them in L2, and the one after starts with the first.
+  const Index index = Index(gridDim.x - 1 - blockIdx.x) * (Config::kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const float width = problem.width;
   Row row(problem, index);
 
