@@ -145,10 +145,47 @@ class RotaryRow {
   alignas(Floats) float flat_[kPiece] = {};
 };
 
+// fp32 halves of whole vectors, and nothing else to do. A head is so short that deciding for each would take longer.
+inline bool is_plain(const RotaryProblem& problem, const RotaryOperand& operand) {
+  const Strided* const tensors[] = {&operand.in, &operand.out, &operand.cos, &operand.sin};
+  for (const Strided* tensor : tensors) {
+    if (tensor->dtype != Dtype::kFloat32 || tensor->strides[3] != 1) return false;
+  }
+  return !problem.interleaved && !operand.cached && operand.gain.dtype == Dtype::kNone &&
+         2 * operand.pairs == problem.channels && operand.pairs % kLanes == 0;
+}
+
+inline void rotate_plain(const RotaryProblem& problem, const RotaryOperand& operand, unsigned begin, unsigned end) {
+  const unsigned inner = operand.sizes[2], middle = operand.sizes[1];
+  const int pairs = operand.pairs, other = problem.per_channel ? pairs : 0;
+  for (unsigned row = begin; row < end;) {
+    const unsigned outer = row / inner, first = row % inner, count = lesser(inner - first, end - row);
+    const auto start = [&](const Strided& tensor) {
+      return static_cast<float*>(tensor.data) + tensor.offset(outer / middle, outer % middle, first);
+    };
+    const float *in = start(operand.in), *cos = start(operand.cos), *sin = start(operand.sin);
+    float* out = start(operand.out);
+    for (const unsigned last = row + count; row < last; ++row) {
+      for (int i = 0; i < pairs; i += kLanes) {
+        const Floats a = load(in + i), b = load(in + pairs + i);
+        store(out + i, a * load(cos + i) - b * load(sin + i));
+        store(out + pairs + i, b * load(cos + other + i) + a * load(sin + other + i));
+      }
+      in += operand.in.strides[2], out += operand.out.strides[2];
+      cos += operand.cos.strides[2], sin += operand.sin.strides[2];
+    }
+  }
+}
+
 inline void rotary(const RotaryProblem& problem, Index begin, Index end) {
   RotaryRow worker(problem);
   for (const RotaryOperand& operand : problem.operands) {
-    for (Index row = greater<Index>(begin, 0); row < lesser(end, operand.rows()); ++row) worker.rotate(operand, row);
+    const Index first = greater<Index>(begin, 0), last = lesser(end, operand.rows());
+    if (first < last && is_plain(problem, operand)) {
+      rotate_plain(problem, operand, first, last);
+    } else {
+      for (Index row = first; row < last; ++row) worker.rotate(operand, row);
+    }
     begin -= operand.rows();
     end -= operand.rows();
   }

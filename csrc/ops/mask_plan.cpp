@@ -76,25 +76,9 @@ std::tuple<Tensor, Tensor> packed_attention_plan(Tensor visible, Tensor offsets,
   return {*plan.bits.tensor, *plan.blocks.tensor};
 }
 
-std::tuple<Tensor, Tensor> attention_rows(Tensor all_rows, Tensor all_positions, Tensor counted) {
-  const Operand given("rows", all_rows), places("positions", all_positions), count("count", counted);
-  const Call call("_attention_rows", given, /*floating=*/false);
-  call.require(given.rank() == 1 && given.type == ScalarType::Long, "rows must be a vector of int64");
-  call.require_like_first(places);
-  call.require_shape(places, given.sizes);
-  call.require_on_device(count);
-  call.require(count.type == ScalarType::Int && count.sizes.elements() == 1, "count must be one int32");
-  // Copied before the wait, since the GPU stands idle from then until its next work arrives.
-  const Operand rows = call.dense_copy(given), positions = call.dense_copy(places);
-  const Index kept = call.read(count);
-  call.require(kept >= 0 && kept <= rows.size(0), "count is ", kept, ", but there are ", rows.size(0), " rows");
-  return {*rows.view({kept}, {1}).tensor, *positions.view({kept}, {1}).tensor};
-}
-
 void implement(Library& library) {
   library.impl("_attention_plan", TORCH_BOX(&attention_plan));
   library.impl("_packed_attention_plan", TORCH_BOX(&packed_attention_plan));
-  library.impl("_attention_rows", TORCH_BOX(&attention_rows));
 }
 
 }  // namespace
@@ -133,9 +117,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_packed_attention_plan(Tensor mask, Tensor offsets, Tensor positions, SymInt? lowest_offset, "
       "SymInt? highest_offset) -> (Tensor, Tensor)");
-
-  // rows[:count] and positions[:count], which is skip_padding's one read from the GPU.
-  library.def("_attention_rows(Tensor rows, Tensor positions, Tensor count) -> (Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

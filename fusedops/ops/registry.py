@@ -1,5 +1,7 @@
 """What every family registers alike."""
 
+import importlib
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -38,6 +40,8 @@ def fake(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         # A call with one weight still on the meta device lands here too, and must not pass for a real result.
         def checked(name: str, *args: Any) -> Any:
             require_one_device(name, args)
+            if "torch._inductor.lowering" in sys.modules:  # every compile comes by here, with any backend
+                importlib.import_module("fusedops.ops.ir_text")
             return function(*args)
 
         for name in names:

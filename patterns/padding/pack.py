@@ -6,15 +6,16 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from fusedops.ops.registry import VECTOR, ops
+from fusedops.ops.registry import ops
 from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, is_written, value
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
+from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, labelled_rows, takes_loss
 from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
 from fusedops.patterns.refusal import Refusal
-from fusedops.patterns.writes import has_dropout, is_pure
+from fusedops.patterns.writes import has_dropout
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:
@@ -26,13 +27,13 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     reach.follow(graph)
 
     edit.move_to(attentions[0])
-    reach.also_kept += filter(None, (_labelled_rows(edit, reader, reach) for reader in reach.readers))
+    reach.also_kept += filter(None, (labelled_rows(edit, reader, reach) for reader in reach.readers))
     packer = Packer(edit, reach, KeptRows(edit, attentions[0].args[1], padding, reach.also_kept), padding)  # type: ignore[arg-type]
     changes = []
     readers = dict.fromkeys([*reach.readers, graph.output_node()])
     for node in sorted([*reach.packed, *readers]):
         edit.move_to(node)
-        if node in readers and packer.takes_loss(node):
+        if node in readers and takes_loss(node, reach):
             changes += [
                 (node, old, packer.twin(old, axes))
                 for old, axes in zip(node.all_input_nodes, [(-2,), (-1,)], strict=False)
@@ -51,28 +52,6 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     return len(attentions)
 
 
-def _labelled_rows(edit: Edit, loss: Node, reach: Reach) -> Flags | None:
-    """The rows whose labels a loss does not ignore, if they can be worked out before the first attention."""
-    if not calls(loss, aten.cross_entropy_loss, ops.linear_cross_entropy) or reach.packed.get(first(loss)) != (-2,):
-        return None
-    named, start = arguments(loss), next(iter(reach.attentions))
-    late, pending = set(), [named["target"]]
-    while pending:
-        if (node := pending.pop()) >= start and node not in late:
-            late.add(node)
-            pending += node.all_input_nodes
-    movable = (
-        not has_tensors(node) or (is_pure(node) and not is_written(node, *node.all_input_nodes)) for node in late
-    )
-    if start in late or value(named["target"]).dim() != 1 or not all(movable) or any(map(has_dropout, late)):
-        return None
-    early: dict[Node, Node] = {}
-    for node in sorted(late):
-        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: early.get(operand, operand))
-        early[node] = edit.emit(node.target, *args, **kwargs)
-    return Flags(edit.emit(aten.ne.Scalar, early.get(named["target"], named["target"]), named["ignore_index"]), True)
-
-
 def _require_a_key_for_each_query(attention: Node, padding: Flags) -> None:
     """Under a finite fill a query with no key gives the mean of all values, the skipped ones too."""
     named = arguments(attention)
@@ -81,19 +60,6 @@ def _require_a_key_for_each_query(attention: Node, padding: Flags) -> None:
         raise Refusal(
             "a real token may see no key, and then reads the padded ones", "use a boolean mask, as sdpa does", attention
         )
-
-
-def _has_unaligned_outputs(linear: Node) -> bool:
-    y, bias = value(linear), arguments(linear)["bias"]
-    outputs, plain = y.shape[-1], bias is None or is_channel_vector(bias, linear)
-    return (
-        y.is_cuda
-        and y.dtype.itemsize == 2
-        and plain
-        and isinstance(outputs, int)
-        and outputs > 1024
-        and outputs % VECTOR > 0
-    )
 
 
 class Packer:
@@ -143,15 +109,6 @@ class Packer:
             return self.edit.emit(node.target, self.padded(first(node), reader), *node.args[1:], **node.kwargs)
         return node
 
-    def takes_loss(self, reader: Node) -> bool:
-        """Whether this reader reduces a loss over the rows, and so needs only the kept rows' logits and labels."""
-        if not calls(reader, aten.cross_entropy_loss) or self.reach.packed.get(first(reader)) != (-2,):
-            return False
-        named = arguments(reader)
-        return (
-            named["reduction"] != 0 and value(named["target"]).dim() == 1 and named["target"] not in self.reach.packed
-        )
-
     def _inherit(self, node: Node, operands: Collection[Node]) -> None:
         if not self.from_input.isdisjoint(operands):
             self.from_input.add(node)
@@ -177,18 +134,9 @@ class Packer:
             target = aten.expand.default if calls(node, aten.expand) else aten.reshape.default
             return self.edit.emit(target, twins[first(node)], self.rows.twin_shape(node, axes))
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: twins.get(operand, operand))
-        if calls(node, aten.linear) and _has_unaligned_outputs(node) and not kwargs:
-            return self._aligned_linear(node, *args)
+        if calls(node, aten.linear) and has_unaligned_outputs(node) and not kwargs:
+            return aligned_linear(self.edit, node, *args)
         return self.edit.emit_as(node, *args, **kwargs)
-
-    def _aligned_linear(self, node: Node, x: Any, *parameters: Any) -> Node:
-        """Inductor pads a vocabulary to whole vectors itself, but not where it cannot know the number of rows."""
-        emit, outputs = self.edit.emit, value(node).shape[-1]
-        padded = [
-            each and emit(aten.constant_pad_nd.default, each, [0, 0] * (value(each).dim() - 1) + [0, -outputs % VECTOR])
-            for each in parameters
-        ]
-        return emit(aten.slice.Tensor, self.edit.emit_as(node, x, *padded), -1, 0, outputs)
 
     def _attend(self, node: Node) -> Node:
         """_attention(q, k, v, band, plan(mask))  ->  _packed_attention(q, k, v, offsets, positions, ...)"""

@@ -190,11 +190,12 @@ class Reach:
 def _is_for_empty_rows(node: Node) -> bool:
     """The mean of V that an attention gives a query with no key."""
     readers = [reader for user in node.users for reader in (user.users if calls(user, aten.full_like) else [user])]
-    only_that = (
-        calls(x, ops._attention) and arguments(x)["empty_rows"] in (node, *node.users) and node not in x.args[:11]
-        for x in readers
-    )
-    return calls(node, aten.mean) and all(only_that)
+
+    def only_for_that(reader: Node) -> bool:
+        others = arguments(reader)
+        return others.pop("empty_rows") in (node, *node.users) and node not in others.values()
+
+    return calls(node, aten.mean) and all(calls(x, ops._attention) and only_for_that(x) for x in readers)
 
 
 def _picks_by_constants(node: Node, is_loose: bool) -> bool:

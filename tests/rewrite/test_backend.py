@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 import warnings
@@ -227,3 +228,25 @@ def test_explain_places_each_near_miss():
 def test_explain_can_be_called_again_and_again(inputs):
     compiled = torch.compile(torch.nn.LayerNorm(16), backend="fusedops")
     assert [fusedops.explain(compiled, inputs[0]).fused["norm"] for _ in range(12)] == [1] * 12
+
+
+@torch.library.custom_op("fusedops_tests::negated", mutates_args=())
+def negated(x: torch.Tensor) -> torch.Tensor:
+    return -x
+
+
+negated.register_fake(torch.empty_like)
+
+
+def test_inductors_text_for_a_chain_of_our_ops_stays_short(inputs, caplog):
+    def chain(x, w):
+        for _ in range(8):
+            x = fusedops.linear(x, w / 4, residual=x)
+        return negated(x)
+
+    log = logging.getLogger("torch._inductor.graph")
+    log.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, log.name), torch._inductor.utils.fresh_cache():
+        torch.testing.assert_close(torch.compile(chain)(*inputs), chain(*inputs))
+    log.removeHandler(caplog.handler)
+    assert len(max((text for text in caplog.messages if "negated" in text), key=len)) < 2000
