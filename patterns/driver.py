@@ -129,6 +129,7 @@ def _rewritten(
 
     for module in copy.modules:
         _join(Editor(module.graph), LATE_JOINS, options)
+        refresh_aliases(module.graph)
         training.finish(module.graph, options.families)
     return copy, report
 

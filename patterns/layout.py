@@ -80,7 +80,8 @@ def follow_layout(node: Node, result: Tensor) -> dict[Node, Any] | None:
 
 def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
     """None where the graph's meaning depends on the strides, or might."""
-    transparent = isinstance(node.target, OpOverload) or node.target is operator.getitem
+    # Another library's kernel may count on a `contiguous()` that did nothing, and so was dropped.
+    transparent = getattr(node.target, "namespace", "") in ("aten", "fusedops") or node.target is operator.getitem
     # Whether a reshape is a view or a copy depends on the strides, and matters once either end is written.
     if not transparent or calls(node, *READS_STRIDES) or written_inputs(node) or is_written(node):
         return None

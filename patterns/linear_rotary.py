@@ -75,11 +75,11 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     expect(same_shape([value(cos).shape[order[-2]]], [1]) and not storages(product) & (storages(cos) | storages(sin)))
 
     # Whatever else reads the product must do so later, and only the columns that are not turned.
-    ends = {storages(q).pop(): q_heads * dim} | {storages(k).pop(): k_start + k_heads * dim}
+    ends = {storages(q).pop(): (q_heads * dim, q_whole), storages(k).pop(): (k_start + k_heads * dim, k_whole)}
     kept = [view for view in views if view.users.keys() - {*views, rotary}]
     expect(product.users.keys() <= set(views))
     expect(all(user in views or user > rotary for view in kept for user in view.users))
-    expect(all(_starts_from(view, ends.get(storages(view).pop(), 0), q_whole.shape[-1]) for view in kept))
+    expect(all(_starts_from(view, *ends[memory]) for view in kept for memory in storages(view) & ends.keys()))
 
     edit.start(rotary)
     gains = [named[name] for name in ("q_gain", "k_gain", "eps", "gain_offset")]
@@ -131,11 +131,9 @@ def _has_heads(node: Node, order: tuple[int, ...], whole: Tensor, start: int) ->
     return inside and fixed and all(map(statically_known_true, facts))
 
 
-def _starts_from(node: Node, column: int, width: int) -> bool:
-    """Whether this view of a matrix of `width` columns holds none before `column`."""
-    if column == 0:
-        return True
-    view = value(node)
+def _starts_from(node: Node, column: int, whole: Tensor) -> bool:
+    """Whether this view of `whole` holds no column before `column`."""
+    view, width = value(node), whole.shape[-1]
     if not is_tensor(node) or not statically_known_true(view.storage_offset() >= column):
         return False
     axes = zip(view.shape, view.stride(), strict=True)

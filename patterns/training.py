@@ -62,6 +62,7 @@ def _protect_saved_tensors(edit: Edit, node: Node) -> None:
         readers = list(result.users)
         edit.move_to(result.next)
         copy = edit.emit(aten.clone.default, result)
+        copy.meta["written"] = True
         result.append(copy)
         for reader in readers:
             reader.replace_input_with(result, copy)

@@ -101,6 +101,20 @@ def test_only_leading_columns_that_nothing_else_reads_are_turned(make, split):
     assert len(backend.calls("_linear_rotary")) == (split == "in order")
 
 
+@pytest.mark.parametrize("read", ["k", "v"])
+def test_a_row_of_a_narrower_k_is_read_unturned(make, monkeypatch, read):
+    def function(x, q_weight, k_weight, v_weight, cos, sin):
+        q, k, v = (F.linear(x, weight) for weight in (q_weight, k_weight, v_weight))
+        row = (k if read == "k" else v)[:, 1]
+        q, k = heads(q), heads(k)
+        return turn(q, cos, sin), turn(k, cos, sin), row * 2
+
+    monkeypatch.setattr(plain_linear, "_runs_on_our_products", lambda _: True)
+    weights = make(256, 32), make(64, 32), make(64, 32)
+    backend = check(function, make(2, 72, 32), *weights, make(72, 32), make(72, 32), rotary=1)
+    assert len(backend.calls("_linear_rotary")) == (read == "v")
+
+
 TABLES = {
     "equal": lambda angles: torch.cat([angles, angles], -1) * 0.5,
     "unequal": lambda angles: torch.cat([angles, -angles], -1),
@@ -158,3 +172,20 @@ def test_patches_that_tile_the_image_become_rows(make, width, options, taken):
 
     backend = check(function, make(2, 3, 32, width), make(24, 3, 8, 16), make(24), norm=1)
     assert len(backend.calls("conv2d")) == (not taken)
+
+
+@torch.library.custom_op("fusedops_tests::in_memory_order", mutates_args=())
+def in_memory_order(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.numel()], [1]).clone()
+
+
+in_memory_order.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+def test_another_librarys_kernel_gets_the_strides_that_it_had(make):
+    def function(images, weight, cos, sin):
+        y = F.conv2d(images, weight, stride=8)
+        turned = turn(images.transpose(1, 2), cos, sin)
+        return in_memory_order(y.contiguous()), in_memory_order(turned.contiguous())
+
+    assert not check(function, make(2, 3, 16, 16), make(8, 3, 8, 8), make(3, 8), make(3, 8), rotary=1).calls("conv2d")

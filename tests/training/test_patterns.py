@@ -141,6 +141,17 @@ def test_a_row_with_no_key_has_eagers_gradient(make, device, hiding):
     check(attend, make(2, 4, 150, 16), make(2, 2, 150, 16), make(2, 2, 150, 16), real, attention=1)
 
 
+def test_a_fused_result_that_another_fused_op_saves_may_be_written(make, monkeypatch):
+    def function(x, weight, gain):
+        y = F.linear(x, weight)
+        z = F.layer_norm(y.clone(), [32], gain)
+        y[0].mul_(2)
+        return y, z
+
+    monkeypatch.setattr("fusedops.patterns.plain_linear.runs_on_hopper", lambda _: True)
+    assert not check(function, make(4, 32), make(32, 32), make(32), norm=1).calls("linear")
+
+
 def test_a_learned_temperature_and_bias(make):
     def attend(q, k, v, temperature, bias):
         return (q @ k.mT * temperature + bias).softmax(-1) @ v
