@@ -39,15 +39,17 @@ def main() -> int:
             print(f"\n{rewrite.describe()}", flush=True)
             continue
         if suite == "models":
-            new = list(models.run(names, arguments.settings, device, arguments.at_once, arguments.patience))
+            cases = models.run(names, arguments.settings, device, arguments.at_once, arguments.patience)
         else:
-            new = list(text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device))
-        if new:
-            print(f"\n{describe(new)}", flush=True)
-        results += new
-        if arguments.json:
-            rows = [asdict(result) | {"speedup": result.speedup, "accurate": result.accurate} for result in results]
-            arguments.json.write_text(json.dumps(machine | {"results": rows}, indent=1) + "\n")
+            cases = text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device)
+        start = len(results)
+        for result in cases:
+            results.append(result)
+            if arguments.json:  # after each case, so that a run that is cut short keeps what it had
+                rows = [asdict(each) | {"speedup": each.speedup, "accurate": each.accurate} for each in results]
+                arguments.json.write_text(json.dumps(machine | {"results": rows}, indent=1) + "\n")
+        if results[start:]:
+            print(f"\n{describe(results[start:])}", flush=True)
     return 0 if all(result.accurate for result in results) else 1
 
 
