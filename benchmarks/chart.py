@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.result import is_ours
 
+TITLE = "Speed-up over the fastest stock setting tried"
 LABELS, BARS, FIGURES, ROW, HEADING = 330, 320, 170, 22, 34  # pixels
 
 
@@ -32,9 +33,10 @@ def draw(bars: list[tuple[str, float, str]], device: str) -> str:
     width, height = LABELS + BARS + FIGURES, HEADING + ROW * len(bars) + 8
     unit = BARS / max(1.0, *(ratio for _, ratio, _ in bars))
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"',
+        'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="8" y="20" font-weight="bold">Speed-up over the fastest stock setting tried, on {escape(device)}</text>',
+        f'<text x="8" y="20" font-weight="bold">{TITLE}, on {escape(device)}</text>',
     ]
     for index, (label, ratio, peer) in enumerate(sorted(bars, key=lambda bar: -bar[1])):
         top, end = HEADING + ROW * index, LABELS + unit * ratio

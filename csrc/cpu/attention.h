@@ -35,12 +35,10 @@ class QueryPanel : ScorePanel {
 
   void finish() {
     const AttentionProblem& problem = *problem_;
-    for (int dim = 0; dim < problem.head_dim; ++dim) {
-      for (int v = 0; v < kPanelVectors; ++v) output_[dim][v] = sum_[v] == 0.f ? Floats{} : output_[dim][v] / sum_[v];
-    }
-    float row[kMaxHeadDim] = {};
+    alignas(Floats) float rows[kLanes][kMaxHeadDim];
     for (int query = 0; query < count_; ++query) {
-      for (int dim = 0; dim < problem.head_dim; ++dim) row[dim] = lane(output_[dim], query);
+      if (query % kLanes == 0) results_by_query(rows, query / kLanes);
+      float* row = rows[query % kLanes];
       if (lane(sum_, query) == 0.f && problem.empty_rows.dtype != Dtype::kNone) {
         widen(row, problem.empty_rows.data, Dtype::kFloat32, problem.empty_rows.offset(head_.sample, head_.kv_head),
               problem.head_dim);
@@ -54,11 +52,32 @@ class QueryPanel : ScorePanel {
   }
 
  private:
+  void results_by_query(float (&rows)[kLanes][kMaxHeadDim], int v) const {
+    for (int dim = 0; dim < problem_->head_dim; dim += kLanes) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = dim + i >= problem_->head_dim ? Floats{}
+                    : sum_[v] == 0.f              ? Floats{}
+                                                  : output_[dim + i][v] / sum_[v];
+      }
+      transpose(square);
+      for (int i = 0; i < kLanes; ++i) store(rows[i] + dim, square[i]);
+    }
+  }
+
   // Turns scores into weights relative to the largest score so far. `shrink` brings older sums to that scale.
   void weigh(PanelRow* scores, int keys, PanelRow& shrink) {
+    const auto larger = [](Floats a, Floats b) { return a > b ? a : b; };
+    PanelRow even = {largest_[0], largest_[1]},
+             odd = {largest_[0], largest_[1]};  // four chains, which hide the latency
+    for (int key = 0; key < keys; key += 2) {
+      for (int v = 0; v < kPanelVectors; ++v) {
+        even[v] = larger(scores[key][v], even[v]);
+        odd[v] = larger(scores[lesser(key + 1, keys - 1)][v], odd[v]);
+      }
+    }
     for (int v = 0; v < kPanelVectors; ++v) {
-      Floats largest = largest_[v];
-      for (int key = 0; key < keys; ++key) largest = scores[key][v] > largest ? scores[key][v] : largest;
+      const Floats largest = larger(even[v], odd[v]);
       const Floats base = largest == -kInfinity ? Floats{} : largest;
       Floats sum = {};
       for (int key = 0; key < keys; ++key) sum += scores[key][v] = exp2((scores[key][v] - base) * kLog2E);

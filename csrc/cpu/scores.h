@@ -33,6 +33,10 @@ inline Matrix key_tile(float* buffer, const Strided& tensor, const Head& head, i
   for (int key = 0; key < keys; ++key) {
     const Index offset = tensor.offset(head.sample, head.kv_head, head.sequence.first_key + first_key + key);
     widen(buffer + key * stride, tensor.data, tensor.dtype, offset, head_dim);
+    // The same row of the next tile. A head's rows lie too far apart for the hardware to foresee.
+    const char* ahead =
+        static_cast<const char*>(tensor.data) + (offset + kTileKeys * tensor.strides[2]) * size_of(tensor.dtype);
+    for (int byte = 0; byte < head_dim * size_of(tensor.dtype); byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
   }
   return {buffer, stride, 1};
 }
@@ -91,18 +95,27 @@ class ScorePanel {
 
   // The queries' rows of a tensor, transposed.
   void load_panel(PanelRow* panel, const Strided& tensor) const {
-    if (count_ < kPanelWidth) __builtin_memset(panel, 0, problem_->head_dim * sizeof(PanelRow));
-    for (int query = 0; query < count_; ++query) {
-      float buffer[kMaxHeadDim];
-      const float* row = floats_of(buffer, tensor.data, tensor.dtype, token_offset(tensor, query), problem_->head_dim);
-      for (int dim = 0; dim < problem_->head_dim; ++dim) lane(panel[dim], query) = row[dim];
+    const int head_dim = problem_->head_dim;
+    for (int v = 0; v < kPanelVectors; ++v) {
+      alignas(Floats) float buffers[kLanes][kMaxHeadDim];
+      const float* rows[kLanes] = {};
+      for (int i = 0; i < lesser(kLanes, count_ - v * kLanes); ++i) {
+        rows[i] = floats_of(buffers[i], tensor.data, tensor.dtype, token_offset(tensor, v * kLanes + i), head_dim);
+      }
+      for (int dim = 0; dim < head_dim; dim += kLanes) {
+        Floats square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = rows[i] ? load(rows[i] + dim) : Floats{};
+        transpose(square);
+        for (int i = 0; i < kLanes; ++i) panel[dim + i][v] = square[i];
+      }
     }
   }
 
   // products[key] = factor * rows[key] . panel
   void multiply_over_channels(PanelRow* products, Matrix rows, int keys, const PanelRow* panel, float factor) const {
     // For a few queries PyTorch sums along the lanes, which rounds less, and so do the shorter sums.
-    const int longest = count_ <= kMaxDecodeQueries ? kLongestSum / 4 : kLongestSum;
+    constexpr int kFewQueries = 16;
+    const int longest = count_ < kFewQueries ? kLongestSum / 4 : kLongestSum;
     for (int dim = 0; dim < problem_->head_dim; dim += longest) {
       multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(longest, problem_->head_dim - dim),
                [&](int key, int at, Floats sum) {

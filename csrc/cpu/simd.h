@@ -1,6 +1,8 @@
 // Vectors of the build's own width, on the compiler's vector extensions.
 #pragma once
 
+#include <utility>
+
 #include "common/types.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
@@ -47,6 +49,27 @@ FUSEDOPS_INLINE float sum_of(Floats values) {
     for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
   }
   return values[0];
+}
+
+// Lanes from a and b by turns, from lane kFirst of each on.
+template <int kFirst, int... kLane>
+FUSEDOPS_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return Floats{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
+}
+
+FUSEDOPS_INLINE void transpose(Floats (&square)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kEach;
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], kEach);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], kEach);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
 }
 
 FUSEDOPS_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
