@@ -23,6 +23,8 @@ def test_groups_and_head_sizes(qkv, dim, heads, kv_heads):
 def test_lengths_either_side_of_every_chunk_and_split(qkv):
     for keys in [15, 16, 17, 31, 33, 127, 128, 129, 255, 257, 4095, 4097, 20000]:
         check(*qkv(1, keys, batch=1))
+    for batch in (3, 8, 16):
+        check(*qkv(2, 1000, batch=batch))
     check(*qkv(1, 5000, batch=70, heads=2))
 
 

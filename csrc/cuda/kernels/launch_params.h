@@ -106,7 +106,10 @@ struct DecodeParams {
 
   AttentionProblem problem;
   int row_tiles, splits;
-  float* partials;  // [batch, kv_heads, row_tiles, splits, kTileRows, head_dim + 2]
+
+  // [batch, kv_heads, row_tiles, splits, kTileRows, head_dim + 2]. Without these, a tile's blocks are a cluster, and
+  // their number divides kTileRows.
+  float* partials;
 };
 
 }  // namespace fusedops

@@ -11,13 +11,23 @@ int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.h
 // As many as have room in the registers for a chunk of K and V, with two blocks on a processor.
 int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
 
+struct Splits {
+  int count;
+  bool clustered;
+};
+
 // Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge.
-int splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
+// A cluster merges without a launch. That is worth two more chunks a warp, while each block has a processor to itself.
+Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
   constexpr int kMaxSplits = 32;
+  if (2 * tiles > card.processors) return {1, false};
   const int span = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1 -
                    problem.first_visible_key(problem.whole(), 0);
   const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem) * 2);
-  return 2 * tiles > card.processors ? 1 : lesser<int>(2 * card.processors / tiles, lesser(rounds, kMaxSplits));
+  int cluster = DecodeParams::kTileRows;
+  while (cluster * tiles > card.processors || cluster >= 2 * rounds) cluster /= 2;
+  if (card.has_wgmma() && rounds <= 2 * cluster) return {cluster, cluster > 1};
+  return {lesser<int>(2 * card.processors / tiles, lesser(rounds, kMaxSplits)), false};
 }
 
 }  // namespace
@@ -44,11 +54,14 @@ void decode(const AttentionProblem& problem, const Stream& stream, const Workspa
   constexpr int kRows = DecodeParams::kTileRows;
   const int row_tiles = ceil_div<Index>(Index(problem.heads / problem.kv_heads) * problem.queries, kRows);
   const Index tiles = Index(problem.batch) * problem.kv_heads * row_tiles;
-  DecodeParams params = {problem, row_tiles, splits_for(problem, tiles, stream.card()), nullptr};
-  const Index blocks = tiles * params.splits;
-  if (params.splits > 1) params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.head_dim + 2)));
-  stream.launch(decode_variant(problem), blocks, &params, [&] { return attention_relatives(problem, stream.card()); });
-  if (params.splits > 1) stream.launch(merge_variant(problem), tiles * kRows, &params);
+  const Splits splits = splits_for(problem, tiles, stream.card());
+  DecodeParams params = {problem, row_tiles, splits.count, nullptr};
+  const Index blocks = tiles * splits.count;
+  if (splits.count > 1 && !splits.clustered)
+    params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.head_dim + 2)));
+  stream.launch(decode_variant(problem), {blocks, splits.clustered ? splits.count : 1}, &params,
+                [&] { return attention_relatives(problem, stream.card()); });
+  if (params.partials != nullptr) stream.launch(merge_variant(problem), tiles * kRows, &params);
 }
 
 }  // namespace fusedops::cuda

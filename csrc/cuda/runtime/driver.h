@@ -37,6 +37,7 @@ struct Driver {
   int (*get_device)(int*, int) = Symbol(library, "cuDeviceGet");
   int (*get_attribute)(int*, int, int) = Symbol(library, "cuDeviceGetAttribute");
   int (*retain_primary_context)(Context*, int) = Symbol(library, "cuDevicePrimaryCtxRetain");
+  int (*current_context)(Context*) = Symbol(library, "cuCtxGetCurrent");
   int (*push_context)(Context) = Symbol(library, "cuCtxPushCurrent_v2");
   int (*pop_context)(Context*) = Symbol(library, "cuCtxPopCurrent_v2");
   int (*load_module)(Module*, const void*) = Symbol(library, "cuModuleLoadData");
@@ -49,7 +50,7 @@ struct Driver {
 
 // Values of the driver's enumerations, from cuda.h.
 constexpr int kAttributeProcessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
-constexpr int kFunctionMaxDynamicShared = 8, kLaunchEarly = 6;
+constexpr int kFunctionMaxDynamicShared = 8, kLaunchCluster = 4, kLaunchEarly = 6;
 constexpr int kMapUint16 = 1, kMapNoInterleave = 0, kMapSwizzle128 = 3, kMapPromote128 = 2, kMapFillZero = 0;
 
 }  // namespace fusedops::cuda

@@ -61,12 +61,16 @@ struct Device {
 
 Stream::Stream(int device, void* handle)
     : card_(Card::of_device(device)), device_(Device::at(device)), handle_(handle) {
-  Driver::get().check(Driver::get().push_context(device_.context), "selecting the device");
+  const Driver& driver = Driver::get();
+  Context current = nullptr;
+  driver.check(driver.current_context(&current), "finding the current device");
+  switched_ = current != device_.context;
+  if (switched_) driver.check(driver.push_context(device_.context), "selecting the device");
 }
 
 Stream::~Stream() {
   Context ours = nullptr;
-  Driver::get().pop_context(&ours);
+  if (switched_) Driver::get().pop_context(&ours);
 }
 
 // No lock is held meanwhile, so other threads keep launching.
@@ -83,9 +87,9 @@ void Stream::load(const std::vector<Variant>& variants) const {
   for (auto& [key, build] : pending) device_.add(*build.first, build.second.get());
 }
 
-void Stream::launch(const Variant& variant, Index blocks, const void* params, const Relatives& relatives) const {
+void Stream::launch(const Variant& variant, Grid grid, const void* params, const Relatives& relatives) const {
   const char* entry = variant.kernel->entry;
-  if (blocks > std::numeric_limits<int>::max() || variant.shared_bytes > card_.shared_bytes) {
+  if (grid.blocks > std::numeric_limits<int>::max() || variant.shared_bytes > card_.shared_bytes) {
     throw std::invalid_argument(std::string(entry) + ": the problem is too large for one launch on this card");
   }
   Function function = device_.find(variant);
@@ -97,10 +101,13 @@ void Stream::launch(const Variant& variant, Index blocks, const void* params, co
   }
   const Driver& driver = Driver::get();
   void* arguments[] = {const_cast<void*>(params)};
-  const LaunchAttribute early = {kLaunchEarly, {true}};
-  const LaunchConfig config = {
-      {unsigned(blocks), 1, 1}, {unsigned(variant.threads), 1, 1}, unsigned(variant.shared_bytes), handle_, &early,
-      card_.launches_early};
+  const LaunchAttribute attributes[] = {{kLaunchEarly, {card_.launches_early}}, {kLaunchCluster, {grid.cluster, 1, 1}}};
+  const LaunchConfig config = {{unsigned(grid.blocks), 1, 1},
+                               {unsigned(variant.threads), 1, 1},
+                               unsigned(variant.shared_bytes),
+                               handle_,
+                               attributes,
+                               grid.cluster > 1 ? 2u : card_.launches_early};
   driver.check(driver.launch(&config, function, arguments, nullptr), entry);
 }
 

@@ -16,6 +16,14 @@ struct MapAxis {
   Index size, stride;
 };
 
+// A launch's blocks, and how many form a cluster if the kernel does not fix that itself.
+struct Grid {
+  Grid(Index blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+
+  Index blocks;
+  int cluster;
+};
+
 // Makes the device's context current while it lives, so it works from any thread and for any device.
 class Stream {
  public:
@@ -29,7 +37,7 @@ class Stream {
   // `params` is the kernel's one argument. On its first use the variant is loaded, and with it its `relatives`: those
   // that serve the same call at other sizes, so that a new size never waits for the compiler.
   using Relatives = std::function<std::vector<Variant>()>;
-  void launch(const Variant& variant, Index blocks, const void* params, const Relatives& relatives = {}) const;
+  void launch(const Variant& variant, Grid grid, const void* params, const Relatives& relatives = {}) const;
 
   // Compiles, side by side, those that are neither loaded nor cached.
   void load(const std::vector<Variant>& variants) const;
@@ -41,6 +49,7 @@ class Stream {
   const Card& card_;
   struct Device& device_;
   void* handle_;
+  bool switched_;
 };
 
 }  // namespace fusedops::cuda

@@ -6,6 +6,7 @@
 
 #include "attention/decode_products.cuh"
 #include "attention/partials.cuh"
+#include "ptx/cluster.cuh"
 
 namespace fusedops {
 
@@ -127,6 +128,42 @@ class Decoder {
   float largest_ = negative_infinity(), sum_ = 0.f;  // the sum is this lane's share
 };
 
+// A tile's blocks that form a cluster merge their results without another launch. Each gathers some of the rows.
+class ClusterMerge {
+ public:
+  FUSEDOPS_INLINE explicit ClusterMerge(const DecodeParams& params) : params_(params) {
+    if (is_used()) cluster_sync();  // a block's shared memory may be written once it has started
+  }
+
+  FUSEDOPS_INLINE bool is_used() const { return kArch == 90 && params_.splits > 1 && params_.partials == nullptr; }
+
+  FUSEDOPS_INLINE void send(const Partial& partial, int row, int channel) const {
+    const int owner = row % params_.splits;
+    partial.keep(params_.problem, in_block(gathered(), owner), row - owner + rank(), channel);
+  }
+
+  FUSEDOPS_INLINE void finish(const RowTile& tile) const {
+    const AttentionProblem& problem = params_.problem;
+    cluster_sync();
+    for (int i = threadIdx.x;; i += Config::kThreads) {
+      const int first = i / problem.head_dim * params_.splits, channel = i % problem.head_dim;
+      if (first + rank() >= tile.count(problem)) return;
+      Partial::merge(problem, gathered(), params_.splits, first, channel, /*apart=*/1)
+          .finish(problem, tile, first + rank(), channel);
+    }
+  }
+
+ private:
+  FUSEDOPS_INLINE int rank() const { return blockIdx.x % params_.splits; }
+
+  FUSEDOPS_INLINE static float* gathered() {
+    __shared__ float rows[kTileRows * (Config::kHeadDim + 2)];
+    return rows;
+  }
+
+  const DecodeParams& params_;
+};
+
 // Blackwell needs a few more registers than two blocks on a processor would leave it.
 extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 : 2)
     fusedops_attention_decode(const __grid_constant__ DecodeParams params) {
@@ -136,6 +173,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 
   __shared__ float shares[kWarps * kTileRows * (Config::kHeadDim + 2)];
 
   Decoder decoder(problem, tile);
+  const ClusterMerge cluster(params);
   wait_for_previous_kernel();
   decoder.run(warp * params.splits + blockIdx.x % params.splits, kWarps * params.splits);
   decoder.keep(shares + warp * tile_words);
@@ -146,10 +184,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 
     const Partial merged = Partial::merge(problem, shares, kWarps, row, channel);
     if (params.splits == 1) {
       merged.finish(problem, tile, row, channel);
+    } else if (cluster.is_used()) {
+      cluster.send(merged, row, channel);
     } else {
       merged.keep(problem, params.partials + Index(blockIdx.x) * tile_words, row, channel);
     }
   }
+  if (cluster.is_used()) cluster.finish(tile);
 }
 
 }  // namespace fusedops

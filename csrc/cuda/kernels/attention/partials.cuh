@@ -35,11 +35,11 @@ struct Partial {
 
   FUSEDOPS_INLINE static int row_words(const AttentionProblem& problem) { return problem.head_dim + 2; }
 
-  // From `count` consecutive tiles.
-  FUSEDOPS_INLINE static Partial merge(const AttentionProblem& problem, const float* tiles, int count, int row,
-                                       int channel) {
-    const int step = kTileRows * row_words(problem);
-    const float* first = tiles + row * row_words(problem);
+  // From `count` rows that lie `apart` rows apart.
+  FUSEDOPS_INLINE static Partial merge(const AttentionProblem& problem, const float* rows, int count, int row,
+                                       int channel, int apart = kTileRows) {
+    const int step = apart * row_words(problem);
+    const float* first = rows + row * row_words(problem);
     Partial total = {0.f, negative_infinity(), 0.f};
     constexpr int kAtOnce = 8;  // loaded together
     for (int start = 0; start < count; start += kAtOnce) {

@@ -8,6 +8,7 @@
 
 #include "linear/activation.cuh"
 #include "linear/rotation.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"

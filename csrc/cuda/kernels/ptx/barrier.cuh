@@ -50,8 +50,6 @@ FUSEDOPS_INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.re
 // Orders this thread's ordinary writes to shared memory before later reads by wgmma or TMA.
 FUSEDOPS_INLINE void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-FUSEDOPS_INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // Named barriers. Number 0 belongs to __syncthreads.
 FUSEDOPS_INLINE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
