@@ -192,6 +192,8 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 16384, 768, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(narrow, 512, 768, Activation::kGelu, false, false, false);
   add(narrow, 16, 768, Activation::kNone, false, false, true);
+  add(narrow, 16, 768, Activation::kSilu, true, false, false);
+  add(narrow, 1, 2048, Activation::kNone, false, false, false, 3, narrow);
   add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
   add(kFloat, 128, 768, Activation::kSilu, true, false, false);

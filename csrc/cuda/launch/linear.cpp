@@ -177,16 +177,12 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
     EpilogueProblem after = group.parts[0].epilogue;
     after.bias = {};
     if (group.parts[0].is_gated()) after.up = after.y;
-    if (takes_linear(group, card) && suits_few_rows(group, card)) {
-      variants.push_back(few_rows_variant(group));
-    } else if (takes_linear(group, card)) {
-      // A tile that wins only between two of these numbers of rows must be built too.
-      for (const LinearTile tile :
-           is_one_wave(group, card) ? std::vector{tile_for(group, card)} : possible_tiles(group)) {
-        variants.push_back(hopper_variant(group, tile));
-      }
-    } else if (after.has_work()) {
-      variants.push_back(epilogue_variant(after));
+    if (!takes_linear(group, card)) {
+      if (after.has_work()) variants.push_back(epilogue_variant(after));
+    } else if (suits_few_rows(group, card) || is_one_wave(group, card)) {
+      variants.push_back(linear_variant(group, card));
+    } else {  // a tile that wins only between two of these numbers of rows must be built too
+      for (const LinearTile tile : possible_tiles(group)) variants.push_back(hopper_variant(group, tile));
     }
   }
   return variants;

@@ -21,10 +21,11 @@ using Run = Vector<Config::kType, kRun>;
 constexpr int kWarps = Config::kThreads / kWarpSize, kColumns = FewRowsParams::kTileColumns;
 constexpr int kRowGroups = Config::kRows / 8, kMatrices = Config::kGated ? 2 : 1;
 constexpr int kStepDepth = kQuad * kRun;
-constexpr int kSteps = 8 / kMatrices;  // loaded together, which puts 16 loads a lane in flight
+constexpr int kSteps = kMatrices * kRowGroups == 1 ? 8 : 4;  // loaded together: as many as fit the registers
 constexpr int kRoundDepth = kWarps * kSteps * kStepDepth;
 
 using Sums = float[kMatrices][kRowGroups][4];
+using Inputs = Run[kSteps][kRowGroups];
 using Weights = uint4[kSteps][kMatrices][2];
 
 FUSEDOPS_INLINE Scalar* row_of(const Rows& matrix, Index row) {
@@ -55,19 +56,18 @@ class Round {
       const Scalar* source = weights_of(row / 2, lane_row() + 8 * (row % 2));
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        weights[step][row / 2][row % 2] = load_once(source + lane_depth(step), lane_depth(step) < depth());
+        weights[step][row / 2][row % 2] = load_streaming(source + lane_depth(step), lane_depth(step) < depth());
       }
     }
   }
 
-  // Starts this warp's part of x on its way beside the weights. The registers have no room for it.
-  FUSEDOPS_INLINE void prefetch(const LinearProblem& problem) const {
-    constexpr int kLineDepth = 128 / sizeof(Scalar), kLines = kSteps * kStepDepth / kLineDepth;
-    const int start = lane_depth(0) - lane_in_quad() * kRun + lane_index() % kLines * kLineDepth;
+  // These must leave beside the weights: every block waits for those at the same time, and would then wait again.
+  FUSEDOPS_INLINE void load(Inputs& inputs, const Rows& x) const {
 #pragma unroll
-    for (int first = 0; first < Config::kRows; first += kWarpSize / kLines) {
-      const int row = first + lane_index() / kLines;
-      if (row < problem.epilogue.rows && start < depth()) prefetch_to_l1(row_of(problem.x, row) + start);
+    for (int i = 0; i < kSteps * kRowGroups; ++i) {
+      const int step = i / kRowGroups, row = 8 * (i % kRowGroups) + lane_row();
+      const bool exists = row < params_.group.parts[0].epilogue.rows && lane_depth(step) < depth();
+      inputs[step][i % kRowGroups] = exists ? Run::load(row_of(x, row), lane_depth(step)) : Run{};
     }
   }
 
@@ -119,12 +119,11 @@ FUSEDOPS_INLINE Rows normalise(const LinearGroup& group) {
   return normalised;
 }
 
-FUSEDOPS_INLINE void multiply(Sums& sums, const Weights& weights, const Round& round, const Rows& x,
-                              const LinearProblem& problem) {
+FUSEDOPS_INLINE void multiply(Sums& sums, const Weights& weights, const Inputs& inputs) {
 #pragma unroll
   for (int i = 0; i < kSteps * kRowGroups; ++i) {
-    const int step = i / kRowGroups, rows = i % kRowGroups, row = 8 * rows + lane_row(), depth = round.lane_depth(step);
-    const Run b = row < problem.epilogue.rows && depth < problem.depth ? Run::load(row_of(x, row), depth) : Run{};
+    const int step = i / kRowGroups, rows = i % kRowGroups;
+    const Run& b = inputs[step][rows];
 #pragma unroll
     for (int matrix = 0; matrix < kMatrices; ++matrix) {
       const auto& [upper, lower] = weights[step][matrix];
@@ -187,14 +186,18 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   Weights weights;
   round.load(weights);
   const Rows x = Config::kNormalises ? normalise(group) : group.parts[0].x;
+  Inputs inputs;
+  round.load(inputs, x);
   Sums sums = {};
   while (round.exists()) {
-    if constexpr (!Config::kNormalises) round.prefetch(group.parts[0]);
     const Result result(group, round.tile());
-    multiply(sums, weights, round, x, group.parts[0]);
+    multiply(sums, weights, inputs);
     const bool ends = round.ends_its_tile();
     round.advance();
-    if (round.exists()) round.load(weights);
+    if (round.exists()) {
+      round.load(weights);
+      round.load(inputs, x);
+    }
     if (ends) result.finish(sums);
   }
 }

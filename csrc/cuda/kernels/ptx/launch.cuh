@@ -5,10 +5,10 @@
 
 namespace fusedops {
 
-// Lets the next kernel start, and waits until the previous one has ended and its writes are visible. Every thread of
-// every kernel must call this before it reads or writes global memory, or returns.
+// Waits until the previous kernel has ended and its writes are visible, and then lets the next one start. Every thread
+// of every kernel must call this before it reads or writes global memory, or returns.
 FUSEDOPS_INLINE void wait_for_previous_kernel() {
-  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 }  // namespace fusedops

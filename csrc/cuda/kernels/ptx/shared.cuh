@@ -35,6 +35,23 @@ FUSEDOPS_INLINE uint4 load_once(const void* source, bool valid) {
   return value;
 }
 
+// The same, and they are the first to leave L2 too.
+FUSEDOPS_INLINE uint4 load_streaming(const void* source, bool valid) {
+  if constexpr (kArch >= 80) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    uint4 value = {};
+    asm volatile(
+        "{ .reg .pred valid; setp.ne.b32 valid, %5, 0;"
+        "  @valid ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
+        : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+        : "l"(source), "r"(int(valid)), "l"(policy));
+    return value;
+  } else {
+    return load_once(source, valid);
+  }
+}
+
 // Copies 16 bytes from global memory, or writes zeros without reading it. Turing has no asynchronous copy.
 FUSEDOPS_INLINE void copy_or_zero(u32 address, const void* source, bool valid) {
   if constexpr (kArch >= 80) {
