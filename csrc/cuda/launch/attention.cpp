@@ -14,14 +14,15 @@ constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"}
 
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves processors idle,
-// when it makes no fewer tiles, or when much of it lies outside a band.
+// when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem);
   if (dim > 128 || has_bias(problem)) return {128, 64};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
+  const bool slanted = has_band(problem) || problem.plan.queries > 1;
   const bool tall = dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors &&
-                    (has_band(problem) ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
+                    (slanted ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
   return {tall ? 192 : 128, 128};
 }
 
