@@ -1,10 +1,6 @@
 // Every kernel computes in fp32. These move runs of elements between their stored type and floats.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
 #include "cpu/simd.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {

@@ -1,6 +1,10 @@
 // Vectors of the build's own width, on the compiler's vector extensions.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <utility>
 
 #include "common/types.h"
@@ -74,19 +78,30 @@ FUSEDOPS_INLINE void transpose(Floats (&square)[kLanes]) {
 
 FUSEDOPS_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
 
-// 2^x to within an ulp. NaN passes through, results below 2^-126 become zero, and those from 2^127.5 on infinity.
+// For x within a half of zero.
+FUSEDOPS_INLINE Floats small_exp2(Floats x) {
+  Floats power = x * 1.53707155e-4f + 1.33998578e-3f;
+  power = power * x + 9.61837328e-3f;
+  power = power * x + 5.55032901e-2f;
+  power = power * x + 0.240226485f;
+  power = power * x + 0.693147206f;
+  return power * x + 1.f;
+}
+
+// 2^x to within an ulp. NaN passes through. Results below 2^-126 may become zero, and those from 2^127.5 on infinity.
 FUSEDOPS_INLINE Floats exp2(Floats x) {
+#ifdef __AVX512F__
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);  // zero for an infinity
+  const __mmask16 normal = _mm512_cmp_ps_mask(x, splat(-126.f), _CMP_NLT_UQ);  // subnormal results are slow
+  return _mm512_maskz_scalef_ps(normal, small_exp2(fraction), x - fraction);
+#else
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr int kBias = 127, kMantissaBits = 23;
   x = x < -127.f ? splat(-127.f) : x;
   x = x > 128.f ? splat(128.f) : x;
-  const Floats shifted = x + kRounder, fraction = x - (shifted - kRounder);
-  Floats power = fraction * 1.53707155e-4f + 1.33998578e-3f;
-  power = power * fraction + 9.61837328e-3f;
-  power = power * fraction + 5.55032901e-2f;
-  power = power * fraction + 0.240226485f;
-  power = power * fraction + 0.693147206f;
-  return (power * fraction + 1.f) * Floats((Words(shifted) + kBias) << kMantissaBits);
+  const Floats shifted = x + kRounder;
+  return small_exp2(x - (shifted - kRounder)) * Floats((Words(shifted) + kBias) << kMantissaBits);
+#endif
 }
 
 // Near zero the exponential form cancels, so a series takes over there.
