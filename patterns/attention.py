@@ -204,12 +204,9 @@ def _unexpanded(node: Node) -> Node:
 
 def _as_bias(edit: Edit, node: Node, rank: int) -> Node:
     """In training an input is saved as it came. Autograd would not notice its caller write to a view of it."""
-    if (
-        edit.trains
-        and _unexpanded(node).op == "placeholder"
-        and value(_unexpanded(node)).dim() in (1, 2, 3 if rank == 4 else 2)
-    ):
-        return _unexpanded(node)
+    source = _unexpanded(node)
+    if edit.trains and source.op == "placeholder" and value(source).dim() in (1, 2, 3 if rank == 4 else 2):
+        return source
     return _with_four_axes(edit, node, rank)
 
 

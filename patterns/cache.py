@@ -1,11 +1,26 @@
-"""The update of a static K/V cache, taken into the rotary launch."""
+"""The update of a static K/V cache: its writes go into the rotary launch, and its counters into one launch."""
 
 from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, results_of, same_shape, sole_user, value
+from fusedops.patterns.nodes import (
+    arguments,
+    aten,
+    calls,
+    first,
+    is_plain,
+    is_written,
+    operands,
+    results_of,
+    same_shape,
+    sole_user,
+    value,
+)
 from fusedops.patterns.refusal import expect
+from fusedops.patterns.writes import is_pure, storages
+
+COUNTS_TOKENS = "counts_tokens"
 
 
 def join_cache_update(edit: Edit, rotary: Node) -> None:
@@ -41,3 +56,36 @@ def _updates_a_cache(node: Node) -> bool:
         and value(node).dim() == 4
         and node.args[1] in (2, -2)
     )
+
+
+def count_at_the_end(edit: Edit, joined: Node) -> None:
+    """slots = arange(1) + count; count += 1; _cache_rotary(slots)  ->  _cache_rotary(count); ...; counts += 1
+
+    transformers keeps a counter for each layer, which would cost each a launch between two of ours.
+    """
+    slots = arguments(joined)["slots"]
+    count = expect(next((b for a, b in operands(slots, aten.add) if _is_first_slot(a)), None))
+    expect(isinstance(count, Node) and count.op == "placeholder" and sole_user(slots) is joined)
+    expect(value(count).dim() == 0 and value(count).dtype == value(slots).dtype)
+    expect(value(count).device == value(slots).device)
+    *readers, step = sorted(count.users)
+    expect(calls(step, aten.add_) and step.args == (count, 1) and is_plain(step) and not step.users)
+    inputs = joined.graph.find_nodes(op="placeholder")
+    aliases = [node for node in (*inputs, *readers) if storages(node) & storages(count)]
+    expect(aliases == [count] and all(map(is_pure, readers)))
+
+    edit.start(joined)
+    joined.replace_input_with(slots, edit.emit(aten.unsqueeze.default, count, 0))
+    edit.erase([slots])
+    last = joined.graph.output_node().prev
+    if last.meta.get(COUNTS_TOKENS) == value(count).device:
+        last.args = ([*first(last), count], 1)
+    else:
+        with joined.graph.inserting_after(last):
+            together = joined.graph.call_function(aten._foreach_add_.Scalar, ([count], 1))
+        together.meta = step.meta | {"val": None, COUNTS_TOKENS: value(count).device}
+    joined.graph.erase_node(step)
+
+
+def _is_first_slot(argument: object) -> bool:
+    return calls(argument, aten.arange) and argument.args == (1,) and not is_written(argument)

@@ -26,6 +26,7 @@ from fusedops.patterns import (
     cache,
     head_norm,
     linear,
+    linear_norm,
     linear_rotary,
     loss,
     norm,
@@ -71,7 +72,9 @@ JOINS: list[Join] = [
 # These come after the padding is skipped, which so needs no rules for what they make.
 LATE_JOINS: list[Join] = [
     ("linear", (ops._rotary,), linear_rotary.join_rotary),
+    ("linear", (ops._norm, ops._add_norm), linear_norm.join_norm),
     ("linear", (aten.linear, aten.addmm), plain_linear.take_short_product),
+    ("rotary", (ops._cache_rotary,), cache.count_at_the_end),
 ]
 DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings, plain_linear.take_short_product)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
+from fusedops.ops.registry import VECTOR, ops
 from fusedops.patterns.activations import activation_of
 from fusedops.patterns.edit import Edit, card_of
 from fusedops.patterns.nodes import (
@@ -124,12 +124,17 @@ def projection_of(node: Node) -> Projection:
     return Projection(node, x, weight, not calls(node, aten.linear), bias)
 
 
-def _sibling(gate: Projection, node: object) -> Projection | None:
-    """The projection behind `node`, if it is one of the same input and shape as the gate's."""
+def projection_behind(node: Node) -> Projection | None:
+    """`projection_of`, for a node that need not be one."""
     try:
-        up = projection_of(before_casts(node)) if is_tensor(node) else None
+        return projection_of(node)
     except (NoMatch, Refusal):
         return None
+
+
+def _sibling(gate: Projection, node: object) -> Projection | None:
+    """The projection behind `node`, if it is one of the same input and shape as the gate's."""
+    up = projection_behind(before_casts(node)) if is_tensor(node) else None
     if up is None or up.x is not gate.x or value(up.product).dtype != value(gate.product).dtype:
         return None
     ends = [value((each.product, *each.reshapes)[-1]).shape for each in (gate, up)]
@@ -138,6 +143,11 @@ def _sibling(gate: Projection, node: object) -> Projection | None:
     # If something else reads `up`, the gate's activation is still worth fusing by itself.
     alone = up.outputs is not None or all(sole_user(each) for each in (up.product, *up.reshapes, node))  # type: ignore[arg-type]
     return up if alike and widths[0] == widths[1] and alone else None
+
+
+def is_aligned(projection: Projection) -> bool:
+    """Other products are left to Inductor, which may pad them."""
+    return all(isinstance(size, int) and size % VECTOR == 0 for size in value(projection.weight).shape)
 
 
 def parameters_of(edit: Edit, projection: Projection, dtype: torch.dtype) -> tuple[Node, Node | None]:

@@ -1,14 +1,16 @@
 """Linears with no activation. They stay with the library, unless siblings can share a launch or ours is faster."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from fusedops.ops.registry import VECTOR, ops
+from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of
-from fusedops.patterns.linear import parameters_of, projection_of
+from fusedops.patterns.linear import is_aligned, parameters_of, projection_of
 from fusedops.patterns.nodes import (
     arguments,
     aten,
@@ -28,13 +30,17 @@ FEW_ROWS = {"cuda": range(1, 17), "cpu": range(12, 65)}  # where our own product
 SHORT_DEPTH, SMALL_RESULT = 768, 1 << 20  # and on Hopper, as `beats_the_library` in csrc/cuda/launch/linear.cpp has it
 
 
-def _rows(node: Node) -> int:
-    """Dynamic rows count as they are now, and packed ones as none. The ops are right for any number."""
-    return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in value(node).shape[:-1])
+def _count(sizes: Sequence[Any]) -> int:
+    """Dynamic sizes count as they are now, and packed rows as none. The ops are right for any number."""
+    return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in sizes)
 
 
 def has_few_rows(node: Node) -> bool:
-    return _rows(node) in FEW_ROWS[value(node).device.type]
+    return _count(value(node).shape[:-1]) in FEW_ROWS[value(node).device.type]
+
+
+def is_small(product: Node) -> bool:
+    return _count(value(product).shape) <= SMALL_RESULT
 
 
 def runs_on_hopper(node: Node) -> bool:
@@ -56,9 +62,12 @@ def _is_plain(node: Node) -> bool:
     return value(named["weight"]).dim() == 2 and (named["bias"] is None or is_channel_vector(named["bias"], node))
 
 
-def _parameters(edit: Edit, linear: Node) -> list[Node | None]:
-    named = arguments(linear)
-    return [edit.cast(node, value(linear).dtype) for node in (named["weight"], edit.vector(named["bias"]))]
+def _take(edit: Edit, product: Node) -> None:
+    """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
+    layer, dtype = projection_of(product), value(product).dtype
+    edit.start(product)
+    joined = edit.emit(ops._linear.default, edit.cast(layer.x, dtype), *parameters_of(edit, layer, dtype), "none")
+    edit.replace({product: joined})
 
 
 def join_siblings(edit: Edit, linear: Node) -> None:
@@ -71,30 +80,24 @@ def join_siblings(edit: Edit, linear: Node) -> None:
             siblings.append(user)
     expect(len(siblings) > 1)
     edit.start(linear)
-    parameters = [parameter for sibling in siblings for parameter in _parameters(edit, sibling)]
+    parameters = [parameter for sibling in siblings for parameter in parameters_of(edit, projection_of(sibling), dtype)]
     joined = edit.emit(ops._sibling_linear.default, edit.cast(x, dtype), *parameters)
     edit.replace({sibling: edit.item(joined, index) for index, sibling in enumerate(siblings)})
 
 
 def take_few_rows(edit: Edit, linear: Node) -> None:
-    """linear(x, weight, bias)  ->  _linear(x, weight, bias, "none")"""
     expect(_is_plain(linear) and _runs_on_our_products(linear) and has_few_rows(linear))
-    edit.start(linear)
-    x = edit.cast(first(linear), value(linear).dtype)
-    edit.replace({linear: edit.emit(ops._linear.default, x, *_parameters(edit, linear), "none")})
+    _take(edit, linear)
 
 
 def take_short_product(edit: Edit, product: Node) -> None:
-    """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
     expect(runs_on_hopper(product) and not is_written(*product.all_input_nodes))
-    layer, dtype = projection_of(product), value(product).dtype
-    expect(all(isinstance(size, int) and size % VECTOR == 0 for size in value(layer.weight).shape))
-    depth, outputs = value(layer.weight).shape[:: 1 if layer.transposed else -1]
-    waits_for_the_host = _rows(product) * outputs <= SMALL_RESULT and not config.triton.cudagraphs
+    layer = projection_of(product)
+    expect(is_aligned(layer))
+    depth = value(layer.weight).shape[0 if layer.transposed else 1]
+    waits_for_the_host = is_small(product) and not config.triton.cudagraphs
     expect(depth <= SHORT_DEPTH or waits_for_the_host)
-    edit.start(product)
-    joined = edit.emit(ops._linear.default, edit.cast(layer.x, dtype), *parameters_of(edit, layer, dtype), "none")
-    edit.replace({product: joined})
+    _take(edit, product)
 
 
 def folds_norms(x: Node) -> bool:

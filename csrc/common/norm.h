@@ -9,8 +9,8 @@ namespace fusedops {
 struct NormProblem {
   Rows x, residual;
   Rows weight, bias;  // one row each
-  Rows y;
-  Rows total;  // always has a type; its data is null when nobody reads it
+  Rows y;             // may be x
+  Rows total;         // always has a type; its data is null when nobody reads it
   Index rows;
   int width;
   float eps;

@@ -29,7 +29,7 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
   const int width = call.bounded(x.size(-1), "x's last axis");
 
   const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
-  Normed result = {call.empty(x.sizes, options.type.value_or(total_type)), {}};
+  Normed result = {options.overwrites_x ? x : call.empty(x.sizes, options.type.value_or(total_type)), {}};
   if (options.keep_total) result.total = call.empty(x.sizes, total_type);
   if (options.copy_type) result.y_copy = call.empty(x.sizes, *options.copy_type);
   if (x.sizes.elements() == 0) return result;

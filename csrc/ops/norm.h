@@ -14,6 +14,7 @@ struct NormOptions {
   double weight_offset = 0.0;
   OptionalTensor seed = std::nullopt;
   std::optional<ScalarType> copy_type = std::nullopt;  // of a second y
+  bool overwrites_x = false;                           // with y, so x must be dense and have its type
 };
 
 struct Normed {

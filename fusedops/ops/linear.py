@@ -56,9 +56,14 @@ def matmul(
     return ops.matmul.default(a, b, bias, c, alpha, beta, activation)
 
 
-@fake("linear", "gated_linear", "_linear")
+@fake("linear", "gated_linear", "_linear", "_linear_norm")
 def _linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@fake("_linear_add_norm")
+def _linear_and_total(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _linear(x, weight), _linear(x, weight)
 
 
 @fake("_sibling_linear", "_linear_rotary")

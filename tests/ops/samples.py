@@ -40,6 +40,13 @@ def samples(device, dtype=torch.float16):
     training |= {"causal": True, "window_left": -1, "window_right": -1, "softcap": 0.0, "dropout_p": 0.1}
     outer = {"d_out": make(2, 4, 70, 32), "out": make(2, 4, 70, 32), "log_sums": make(2, 4, 70, 2).float() + 4}
     gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}
+    projected = {
+        "x": make(3, 5, 64),
+        "weight": make(32, 64),
+        "bias": make(32),
+        "residual": make(5, 3, 32).transpose(0, 1),
+    }
+    projected |= {"gain": make(32), "shift": make(32), "eps": 1e-5, "centered": True}
     target = torch.randint(32, (3, 5), device=device)
     loss = {"x": make(3, 5, 64), "weight": make(32, 64, scale=0.1), "target": target, "bias": make(32)}
     row_loss = {"target": target.flatten(), "ignore_index": 3}
@@ -82,6 +89,8 @@ def samples(device, dtype=torch.float16):
         "_linear_rotary": {"x": make(3, 5, 64), "weight0": make(128, 64), "bias0": make(128), "weight1": make(64, 64)}
         | dict.fromkeys(["bias1", "weight2", "bias2"])
         | {"cos": make(1, 5, 32), "sin": make(1, 5, 32), "q_heads": 2, "k_heads": 1},
+        "_linear_norm": projected,
+        "_linear_add_norm": projected,
         "_norm": general,
         "_add_norm": general,
         "_add_norm_and_copy": general | {"weight_offset": 0.0, "dropout_p": 0.0, "seed": None, "copy_dtype": own},

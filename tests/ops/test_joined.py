@@ -54,6 +54,23 @@ def test_siblings(make, rows, columns, has_gain):
     compare(actual[: len(columns)], plain, x, gain, *parameters)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(0, 8), (1, 72), (20, 133), (300, 768), (3, 17000)])
+@pytest.mark.parametrize("norm", [reference.layer_norm, reference.rms_norm])
+def test_a_linear_with_the_add_and_norm_after(make, rows, columns, norm):
+    """The widest rows are read again for each pass, by a norm that overwrites them."""
+
+    def plain(x, weight, bias, residual, gain, shift):
+        total = reference.linear(x, weight, bias) + residual
+        return norm(total, gain, shift, eps=0.1), total
+
+    inputs = make(2, rows, 40), make(columns, 40, scale=0.2), make(columns), make(rows, 2, columns).transpose(0, 1)
+    inputs += make(columns), make(columns)
+    kept, centered = inputs[3].clone(), norm is reference.layer_norm
+    y, total = ops._linear_add_norm(*inputs, 0.1, centered)
+    compare((y, total), plain, *inputs)
+    assert torch.equal(ops._linear_norm(*inputs, 0.1, centered), y) and torch.equal(inputs[3], kept)
+
+
 @pytest.mark.parametrize("rows", [1, 4, 5, 70])
 @pytest.mark.parametrize("layout", ["dense", "sliced", "off alignment"])
 def test_a_linear_with_the_norm_before_and_the_residual_after(make, rows, layout):

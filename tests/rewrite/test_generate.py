@@ -52,6 +52,33 @@ def test_a_static_cache_gives_eagers_tokens(device, name, search):
     assert torch.equal(generate(model, inputs, **SEARCHES[search], **how), expected)
     assert_each_graph_fused(backend, name)
     assert name == "gpt2" or len(backend.calls("_cache_rotary")) >= LAYERS
+    assert name != "llama" or [len(node.args[0]) for node in backend.calls("_foreach_add_")] == [LAYERS]
+
+
+def step(q, k, keys, values, cos, count, after=lambda count: None):
+    """One layer's update of a static cache, as transformers writes it."""
+    q, k = (x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * cos.flip(-1) for x in (q, k))
+    slots = torch.arange(k.shape[2], device=k.device) + count
+    count.add_(k.shape[2])
+    keys.index_copy_(2, slots, k)
+    values.index_copy_(2, slots, cos)
+    return q * 2, after(count)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "after", "counted_last"),
+    [(1, lambda count: None, True), (2, lambda count: None, False), (1, lambda count: count * 2, False)],
+)
+@pytest.mark.parametrize("backend", [Rewritten, lambda: "fusedops"], ids=["rewritten", "inductor"])
+def test_the_caches_counter_moves_last_unless_it_is_read(device, tokens, after, counted_last, backend):
+    shapes = [(2, 4, tokens, 16), (2, 1, tokens, 16), (2, 1, 9, 16), (2, 1, 9, 16), (2, 1, tokens, 16)]
+    ours = [*(torch.randn(shape, device=device) for shape in shapes), torch.tensor(3, device=device)]
+    eager, backend = [x.clone() for x in ours], backend()
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close((compiled(*ours, after), ours), (step(*eager, after), eager))
+    if backend != "fusedops":
+        assert backend.calls("_cache_rotary") and bool(backend.calls("_foreach_add_")) == counted_last
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -97,7 +124,7 @@ def test_norms_and_residuals_fold_into_the_linears(device, name, monkeypatch):
     actual = step_logits(model, *given, **compiled_by(backend, mode="default"))
     assert_accurate(actual, step_logits(model, *given), step_logits(exact_twin(model), *given).float())
     assert backend.calls("_linear") and not backend.calls("linear")
-    assert name != "llama" or len(backend.calls("_norm") + backend.calls("_add_norm")) == 1
+    assert name != "llama" or sum(len(backend.calls(op)) for op in ("_norm", "_add_norm", "_linear_norm")) == 1
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -43,6 +43,8 @@ def main():
             backward(fusedops.attention, q, k, k, make(131, 203))
             for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
                 backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 131, 131)
+    for keys in (1500, 9000):
+        fusedops.attention(make(1, 7, 1, 40), make(1, 1, keys, 40), make(1, 1, keys, 40))
     many = make(50, 3, 200, 64)
     fusedops.attention(many, many, many)
     fusedops.attention(many, many, many, causal=True)
@@ -68,6 +70,7 @@ def main():
         fusedops.gated_linear(x, weight, weight)
         ops._linear_forward(x, weight, None, "silu", weight, None, None)
         ops._sibling_linear(x, weight, make(columns), weight[: 40 + columns % 8], None)
+        ops._linear_add_norm(x, weight, None, make(rows, columns), make(columns), None, 1e-5, True)
         ops._linear_forward(x, weight, make(columns), "gelu", None, None, None)
     for rows, dim in [(70, 64), (2200, 128)]:
         x, weight, table = make(1, rows, depth), make(16 * dim + 40, depth), make(1, rows, dim // 2)
