@@ -1,3 +1,4 @@
+import gc
 import re
 
 import pytest
@@ -34,6 +35,11 @@ def reports(monkeypatch):
     monkeypatch.setattr(patterns, "rewrite", lambda *args, **kwargs: seen.append(rewrite(*args, **kwargs)) or seen[-1])
     torch.compiler.reset()
     return seen
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that the collector would keep walking all that the imports made."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -238,15 +238,15 @@ def negated(x: torch.Tensor) -> torch.Tensor:
 negated.register_fake(torch.empty_like)
 
 
-def test_inductors_text_for_a_chain_of_our_ops_stays_short(inputs, caplog):
+def test_inductors_text_for_a_chain_of_our_ops_stays_short(inputs, monkeypatch):
     def chain(x, w):
         for _ in range(8):
             x = fusedops.linear(x, w / 4, residual=x)
         return negated(x)
 
-    log = logging.getLogger("torch._inductor.graph")
-    log.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, log.name), torch._inductor.utils.fresh_cache():
+    log, messages = logging.getLogger("torch._inductor.graph"), []
+    monkeypatch.setattr(log, "info", lambda text, *args: messages.append(text % args))
+    monkeypatch.setattr(log, "isEnabledFor", lambda level: level >= logging.INFO)
+    with torch._inductor.utils.fresh_cache():
         torch.testing.assert_close(torch.compile(chain)(*inputs), chain(*inputs))
-    log.removeHandler(caplog.handler)
-    assert len(max((text for text in caplog.messages if "negated" in text), key=len)) < 2000
+    assert len(max((text for text in messages if "negated" in text), key=len)) < 2000
