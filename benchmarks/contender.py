@@ -80,6 +80,7 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, folder:
         facts = _training_facts(step, model) if workload.job == "train" else {"first_call_seconds": first_call}
         result = step()
         _release(model)
+    with card_to_itself(f"{folder}/lock"):  # for the copy in fp32
         facts["error"] = _error(workload, model, inputs, result)
         _release(model)
     return facts

@@ -131,9 +131,7 @@ class Decoder {
 // A tile's blocks that form a cluster merge their results without another launch. Each gathers some of the rows.
 class ClusterMerge {
  public:
-  FUSEDOPS_INLINE explicit ClusterMerge(const DecodeParams& params) : params_(params) {
-    if (is_used()) cluster_sync();  // a block's shared memory may be written once it has started
-  }
+  FUSEDOPS_INLINE explicit ClusterMerge(const DecodeParams& params) : params_(params) {}
 
   FUSEDOPS_INLINE bool is_used() const { return kArch == 90 && params_.splits > 1 && params_.partials == nullptr; }
 
@@ -174,10 +172,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 
 
   Decoder decoder(problem, tile);
   const ClusterMerge cluster(params);
+  if (cluster.is_used()) announce_start();
   wait_for_previous_kernel();
   decoder.run(warp * params.splits + blockIdx.x % params.splits, kWarps * params.splits);
   decoder.keep(shares + warp * tile_words);
   __syncthreads();
+  if (cluster.is_used()) wait_for_cluster_to_start();
 
   for (int i = threadIdx.x; i < tile.count(problem) * problem.head_dim; i += Config::kThreads) {
     const int row = i / problem.head_dim, channel = i % problem.head_dim;

@@ -201,13 +201,13 @@ class Consumer {
       }
 
       keys = wait_for_keys();
+      plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
       turns_.take();
       start_output(output, weights);
       start_scores(scores);
       turns_.pass();
       wgmma_wait<1>();
       finish_output(output, weights);
-      plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
       softmax.store(problem_, work, first_query, output);
       wgmma_wait<0>();
     }

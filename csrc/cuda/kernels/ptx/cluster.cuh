@@ -9,6 +9,15 @@ FUSEDOPS_INLINE void cluster_sync() {
   if constexpr (kArch >= 90) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// A `cluster_sync` in two halves that orders no memory. After it, the other blocks' shared memory may be written.
+FUSEDOPS_INLINE void announce_start() {
+  if constexpr (kArch >= 90) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+FUSEDOPS_INLINE void wait_for_cluster_to_start() {
+  if constexpr (kArch >= 90) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
 // The twin of some shared memory in another block.
 template <class T>
 FUSEDOPS_INLINE T* in_block(T* own, int rank) {
