@@ -13,6 +13,10 @@ from fusedops import _native
 from fusedops.patterns import edit
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
+SELECTIONS = {
+    "values": "12-1100 or 16_bit or value_by_value or infinity or softcap or constant_row",
+    "properties": "test_properties or (fp32 and (recovered_mask or test_activations or test_reductions))",
+}
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,11 +26,10 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(_native.cpu_instruction_set())])
-def test_narrower_instruction_sets(name):
+@pytest.mark.parametrize("selection", SELECTIONS.values(), ids=SELECTIONS)
+def test_narrower_instruction_sets(name, selection):
     chosen = python("-c", "import fusedops; print(fusedops._native.cpu_instruction_set())", FUSEDOPS_CPU=name)
     assert chosen.stdout == f"{name}\n"
-    selection = "test_properties or 12-1100 or 16_bit or value_by_value or infinity or softcap or constant_row"
-    selection += " or (fp32 and (recovered_mask or test_activations or test_reductions))"
     result = python("-m", "pytest", "tests/ops", "-q", "-m", "not gpu", "-k", selection, FUSEDOPS_CPU=name)
     assert result.returncode == 0, result.stdout[-3000:]
 
