@@ -63,6 +63,7 @@ def count_at_the_end(edit: Edit, joined: Node) -> None:
 
     transformers keeps a counter for each layer, which would cost each a launch between two of ours.
     """
+    expect(not edit.enters_inference_mode)  # the end of the graph may lie outside it
     slots = arguments(joined)["slots"]
     count = expect(next((b for a, b in operands(slots, aten.add) if _is_first_slot(a)), None))
     expect(isinstance(count, Node) and count.op == "placeholder" and sole_user(slots) is joined)

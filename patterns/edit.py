@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.grad_mode import _enter_inference_mode
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
@@ -44,6 +45,7 @@ class Editor:
         values = (node.meta.get("val") for node in graph.nodes)
         self.fake_mode = next((tensor.fake_mode for tensor in values if isinstance(tensor, FakeTensor)), None)
         self.trains = trains(graph)
+        self.inference_starts = graph.find_nodes(op="call_function", target=_enter_inference_mode)
         records_gradients = any(node.meta.get("grad_enabled") for node in graph.nodes)
         self.cuts_gradients = records_gradients and any(map(cuts_gradient, graph.nodes))
 
@@ -86,6 +88,7 @@ class Edit:
     def __init__(self, editor: Editor, packed: str | None = None) -> None:
         """`packed` is the name of the match's anchor, if its padding is likely to be skipped."""
         self._editor, self.trains = editor, editor.trains
+        self.enters_inference_mode = bool(editor.inference_starts)
         self._packed, self._counts_on_packing = packed, False
         self._emitted: list[Node] = []
         self._reads: set[Node] = set()
@@ -194,6 +197,11 @@ class Edit:
         require(not self._crosses_no_grad(results), "it crosses the edge of a no_grad block")
         require(not self._saves_a_written_input(), "its backward would read an input that is changed in place")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")
+        require(
+            not self._views_into_inference_mode(),
+            "torch cannot compile a view, inside inference_mode, of a tensor from outside it",
+            "enter inference_mode around the compiled call",
+        )
 
         fitted = {old: self._fit(old, new) for old, new in results.items()}
         for old, new in fitted.items():
@@ -222,6 +230,14 @@ class Edit:
         tracked = (node for node in self._replaced(results) if "tracked" in node.meta)
         mode = self._last.meta.get("grad_enabled")
         return self._editor.cuts_gradients and any(node.meta["grad_enabled"] != mode for node in tracked)
+
+    def _views_into_inference_mode(self) -> bool:
+        return any(
+            operand < start < node and all(node < end for end in start.users) and storages(node) & storages(operand)
+            for start in self._editor.inference_starts
+            for node in self._emitted
+            for operand in node.all_input_nodes
+        )
 
     def _saves_a_written_input(self) -> bool:
         """A copy would not help there: Inductor drops it, and saves the input itself."""

@@ -5,8 +5,8 @@ from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.linear import Projection, is_aligned, parameters_of, projection_behind
-from fusedops.patterns.nodes import arguments, aten, calls, results_of, same, value
+from fusedops.patterns.linear import PRODUCTS, Projection, is_aligned, parameters_of, projection_behind
+from fusedops.patterns.nodes import RESHAPES, arguments, aten, calls, first, results_of, same, value
 from fusedops.patterns.plain_linear import is_small
 from fusedops.patterns.refusal import Refusal, expect
 
@@ -18,7 +18,7 @@ def join_norm(edit: Edit, norm: Node) -> None:
     expect(not (config.freezing or config.max_autotune or config.max_autotune_gemm))  # they choose the product
     residual, added = sorted((named["x"], named["residual"]), key=lambda node: (bool(_projection(node)), node))
     layer = expect(_projection(added))
-    expect(layer.outputs is None and is_aligned(layer) and added is not residual)
+    expect(is_aligned(layer) and added is not residual)
     expect(not (config.triton.cudagraphs and is_small(added)))  # only the host would gain
     results = results_of(norm) if keeps_total else [(0, norm)]
     dtype = value(layer.product).dtype
@@ -39,7 +39,12 @@ def join_norm(edit: Edit, norm: Node) -> None:
 def _projection(node: Node) -> Projection | None:
     """An earlier join may have taken the product already."""
     if not calls(node, ops._linear):
-        return projection_behind(node)
+        return projection_behind(node) if _is_whole(node) else None
     named = arguments(node)
     is_plain = named["activation"] == "none" and not any(named[name] for name in ("up_weight", "residual", "gain"))
     return Projection(node, named["x"], named["weight"], False, named["bias"]) if is_plain else None
+
+
+def _is_whole(node: Node) -> bool:
+    """Reading a slice's bounds would fix a dynamic size for nothing."""
+    return _is_whole(first(node)) if calls(node, *RESHAPES) else calls(node, *PRODUCTS, aten.add)

@@ -127,8 +127,12 @@ def _require_plain(graph: Graph) -> None:
             f"it calls {name}",
             "move that out of the compiled code",
         )
-    for _, tensor in _example_tensors(graph):
+    tensors = _example_tensors(graph)
+    for _, tensor in tensors:
         require_plain_tensor(tensor)
+    # A match moves work from one place in the graph to another, and so would past the waits between streams.
+    streams = {node.meta.get("custom", {}).get("stream") for node, _ in tensors if node.op.startswith("call_")}
+    require(len(streams) <= 1, "it runs on more than one CUDA stream", "compile each stream's work by itself")
 
 
 def require_plain_tensor(tensor: Tensor) -> None:

@@ -81,6 +81,14 @@ def test_the_caches_counter_moves_last_unless_it_is_read(device, tokens, after, 
         assert backend.calls("_cache_rotary") and bool(backend.calls("_foreach_add_")) == counted_last
 
 
+def test_a_counter_stays_inside_inference_mode(device):
+    shapes = [(2, 4, 1, 16), (2, 1, 1, 16), (2, 1, 9, 16), (2, 1, 9, 16), (2, 1, 1, 16)]
+    with torch.inference_mode():
+        given = [*(torch.randn(shape, device=device) for shape in shapes), torch.tensor(3, device=device)]
+    torch.compile(torch.inference_mode()(step), backend=Rewritten(), fullgraph=True)(*given)
+    assert given[-1] == 4
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
 def test_a_model_compiled_in_place_fuses_its_prefill_and_its_steps(device, name, cache):

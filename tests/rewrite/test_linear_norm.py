@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 
-from tests.rewrite.harness import check
+from tests.rewrite.harness import Rewritten, check
 from tests.tensors import random
 
 
@@ -64,6 +64,50 @@ APART = {
 @pytest.mark.parametrize("name", APART)
 def test_what_stays_apart(inputs, name):
     assert not joins(check(APART[name], *inputs, norm=1))
+
+
+def test_a_sliced_term_keeps_its_dynamic_width(inputs):
+    _, _, b, r = inputs
+    wide = torch.cat([r, r], -1)
+    torch._dynamo.mark_dynamic(wide, 2)
+    function = lambda r, wide: norm(r + wide[..., :24], b)  # noqa: E731
+    torch.testing.assert_close(torch.compile(function, backend=Rewritten())(r, wide), function(r, wide))
+
+
+@pytest.mark.parametrize("after", [lambda h, b, r: norm(h + r, b), lambda h, b, r: F.gelu(h)], ids=["norm", "gelu"])
+def test_inference_mode_inside_the_graph_still_compiles(inputs, after):
+    """Each match would take a view of the weight, which torch cannot compile there."""
+
+    @torch.inference_mode()
+    def layer(x, w, b, r):
+        return after(torch.addmm(b, x, w), b, r)
+
+    def backend(module, examples):
+        Rewritten()(module, examples)
+        return torch._dynamo.lookup_backend("aot_eager")(module, examples)
+
+    x, w, b, r = inputs
+    given = x[0].clone(), w.T.contiguous(), b, r[0].clone()
+    torch.testing.assert_close(torch.compile(layer, backend=backend, fullgraph=True)(*given), layer(*given))
+
+
+def test_a_match_after_inference_mode_may_take_views(inputs):
+    def layer(x, w, b, r):
+        with torch.inference_mode():
+            r = r.sin()
+        return norm(x @ w + r, b)
+
+    x, w, b, r = inputs
+    assert joins(check(layer, x, w.T.contiguous(), b, r, norm=1)) == 1
+
+
+def test_a_graph_on_two_streams_is_left_alone(inputs):
+    def layer(x, w, b, r):
+        with torch.fx.traceback.annotate({"stream": 1}):  # as Dynamo marks the work under `with stream:`
+            h = F.linear(x, w, b)
+        return norm(h + r, b)
+
+    check(layer, *inputs, skipped="more than one CUDA stream")
 
 
 def test_an_activation_is_kept(inputs):
