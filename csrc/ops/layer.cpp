@@ -125,7 +125,7 @@ void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const
                   InputNorm norm) {
   if (try_own_kernel(call, x, layers, results, norm)) return;
   if (const Operand gain = std::exchange(norm.gain, {})) {
-    x = normalise("_linear", *x.tensor, {}, gain.tensor, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
+    x = run_norm(call, x, {}, gain, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
     if (try_own_kernel(call, x, layers, results, norm)) return;
   }
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});

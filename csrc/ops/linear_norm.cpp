@@ -1,5 +1,7 @@
 // A linear and the add and norm after it. The norm overwrites the product while that is still in the cache, and the
 // host makes one call and one allocation fewer.
+#include <utility>
+
 #include "ops/layer.h"
 #include "ops/norm.h"
 
@@ -12,9 +14,10 @@ Normed project_and_normalise(const char* op, const Operand& x, const Tensor& wei
   const Call call(op, x);
   std::vector<Layer> layers = {{{"weight", weight}, {"bias", bias}, {}, {}, {"residual", residual}}};
   check_layers(call, x, layers, "none");
-  layers[0].residual = {};
+  const Operand added = std::exchange(layers[0].residual, {});
+  const Operand product("the product", run_layers(call, x, std::move(layers))[0]);
   options.overwrites_x = true;
-  return normalise(op, run_layers(call, x, std::move(layers))[0], residual, gain, shift, options);
+  return run_norm(call, product, added, {"gain", gain}, {"shift", shift}, options);
 }
 
 Tensor linear_norm(Tensor x, Tensor weight, OptionalTensor bias, Tensor residual, OptionalTensor gain,

@@ -13,10 +13,8 @@ void require_eps(const Call& call, double eps) {
   call.require(eps >= 0 && std::isfinite(eps), "eps is ", eps, ", but must be finite and not negative");
 }
 
-Normed normalise(const char* op, const Tensor& input, const OptionalTensor& added, const OptionalTensor& gain,
-                 const OptionalTensor& shift, const NormOptions& options) {
-  Operand x("x", input), residual("residual", added), weight("weight", gain), bias("bias", shift);
-  const Call call(op, x);
+Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, Operand bias,
+                const NormOptions& options) {
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis to normalise");
   for (const Operand* operand : {&residual, &weight, &bias}) call.require_floating(*operand);
   call.require_shape(residual, x.sizes);
@@ -58,6 +56,12 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& adde
 namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
+
+Normed normalise(const char* op, const Tensor& input, const OptionalTensor& residual, const OptionalTensor& weight,
+                 const OptionalTensor& bias, const NormOptions& options) {
+  const Operand x("x", input);
+  return run_norm({op, x}, x, {"residual", residual}, {"weight", weight}, {"bias", bias}, options);
+}
 
 Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
   return *normalise("layer_norm", x, {}, weight, bias, {eps, true}).y.tensor;

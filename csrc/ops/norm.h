@@ -25,7 +25,8 @@ struct Normed {
 
 void require_eps(const Call& call, double eps);
 
-Normed normalise(const char* op, const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
-                 const OptionalTensor& bias, const NormOptions& options);
+// Checks the operands too.
+Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, Operand bias,
+                const NormOptions& options);
 
 }  // namespace fusedops::ops

@@ -8,6 +8,7 @@ import torch
 from fusedops.ops.registry import TYPE_NUMBERS
 from tests import reference
 from tests.accuracy import assert_accurate, check_op, widen
+from tests.ops.samples import samples
 from tests.tensors import LAYOUTS, need_attention, offsets, random
 
 ops = torch.ops.fusedops
@@ -69,6 +70,13 @@ def test_a_linear_with_the_add_and_norm_after(make, rows, columns, norm):
     y, total = ops._linear_add_norm(*inputs, 0.1, centered)
     compare((y, total), plain, *inputs)
     assert torch.equal(ops._linear_norm(*inputs, 0.1, centered), y) and torch.equal(inputs[3], kept)
+
+
+@pytest.mark.parametrize("name", ["bias", "residual", "gain", "shift"])
+def test_a_linear_with_a_norm_names_a_wrong_operand(device, name):
+    given = samples(device)["_linear_norm"]
+    with pytest.raises(ValueError, match=f"_linear_norm: {name} has shape"):
+        ops._linear_norm(**given | {name: given[name][..., 1:]})
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5, 70])

@@ -31,6 +31,9 @@ class Rewritten:
     def calls(self, name):
         return [node for graph in self.graphs for node in graph.nodes if f".{name}." in str(node.target)]
 
+    def norms(self):
+        return [node for op in ("_norm", "_add_norm", "_linear_norm", "_linear_add_norm") for node in self.calls(op)]
+
 
 def check(function, *inputs, skipped=None, dynamic=False, **counts):
     """`counts` are the families that must fuse. `skipped` is part of a reason that the report must give."""

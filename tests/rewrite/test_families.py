@@ -62,7 +62,7 @@ def test_a_position_bias_leaves_the_mask_to_the_plan(name):
 def test_the_norm_of_each_head_joins_rotary(device):
     need_attention(device, torch.float32)
     backend = check_model(build("qwen3", device), batch(device), counts("qwen3"))
-    assert len(backend.calls("_norm") + backend.calls("_add_norm")) == counts("llama")["norm"]
+    assert len(backend.norms()) == counts("llama")["norm"]
 
 
 def test_q_k_and_v_share_a_launch(device):

@@ -132,7 +132,7 @@ def test_norms_and_residuals_fold_into_the_linears(device, name, monkeypatch):
     actual = step_logits(model, *given, **compiled_by(backend, mode="default"))
     assert_accurate(actual, step_logits(model, *given), step_logits(exact_twin(model), *given).float())
     assert backend.calls("_linear") and not backend.calls("linear")
-    assert name != "llama" or sum(len(backend.calls(op)) for op in ("_norm", "_add_norm", "_linear_norm")) == 1
+    assert name != "llama" or len(backend.norms()) == 1
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
