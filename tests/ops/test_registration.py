@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -11,6 +13,15 @@ def test_every_op_has_a_sample_and_its_familys_word():
     }
     assert registered == set(NAMES)
     assert all(any(word in name for word in ("attention", "norm", "rotary", "linear", "matmul")) for name in NAMES)
+
+
+def test_a_schema_only_gains_arguments_with_defaults():
+    """Stored programs name these ops. A new op or argument goes into the file, and nothing ever leaves it."""
+    lines = Path(__file__).with_name("schemas.txt").read_text(encoding="utf-8").splitlines()
+    stored = {schema.name.split("::")[1]: schema for schema in map(torch._C.parse_schema, lines)}
+    assert set(stored) == set(NAMES)
+    for name, old in stored.items():
+        assert op(name)._schema.is_backward_compatible_with(old), name
 
 
 @pytest.mark.parametrize("name", NAMES)
