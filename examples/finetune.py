@@ -31,7 +31,8 @@ def train(name: str = NAME, fused: bool = True, dropout: float = 0.1) -> list[fl
     """Returns each step's loss."""
     set_seed(0)
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    model = AutoModelForSequenceClassification.from_pretrained(name, dtype="float32", **rates)
+    task = "single_label_classification"  # or else the first step sets it, and the second compiles again
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype="float32", problem_type=task, **rates)
     if fused:
         model.compile(backend="fusedops")
     with TemporaryDirectory() as folder:
