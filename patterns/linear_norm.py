@@ -16,8 +16,10 @@ def join_norm(edit: Edit, norm: Node) -> None:
     named, keeps_total = arguments(norm), calls(norm, ops._add_norm)
     expect(named["residual"] is not None and not named["dropout_p"])
     expect(not (config.freezing or config.max_autotune or config.max_autotune_gemm))  # they choose the product
-    residual, added = sorted((named["x"], named["residual"]), key=lambda node: (bool(_projection(node)), node))
-    layer = expect(_projection(added))
+    terms = named["x"], named["residual"]
+    layers = {term: _projection(term) for term in terms}
+    residual, added = sorted(terms, key=lambda term: (bool(layers[term]), term))
+    layer = expect(layers[added])
     expect(is_aligned(layer) and added is not residual)
     expect(not (config.triton.cudagraphs and is_small(added)))  # only the host would gain
     results = results_of(norm) if keeps_total else [(0, norm)]

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of
-from fusedops.patterns.linear import is_aligned, parameters_of, projection_of
+from fusedops.patterns.linear import Projection, is_aligned, parameters_of, projection_of
 from fusedops.patterns.nodes import (
     arguments,
     aten,
@@ -62,9 +62,9 @@ def _is_plain(node: Node) -> bool:
     return value(named["weight"]).dim() == 2 and (named["bias"] is None or is_channel_vector(named["bias"], node))
 
 
-def _take(edit: Edit, product: Node) -> None:
+def _take(edit: Edit, layer: Projection) -> None:
     """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
-    layer, dtype = projection_of(product), value(product).dtype
+    product, dtype = layer.product, value(layer.product).dtype
     edit.start(product)
     joined = edit.emit(ops._linear.default, edit.cast(layer.x, dtype), *parameters_of(edit, layer, dtype), "none")
     edit.replace({product: joined})
@@ -87,7 +87,7 @@ def join_siblings(edit: Edit, linear: Node) -> None:
 
 def take_few_rows(edit: Edit, linear: Node) -> None:
     expect(_is_plain(linear) and _runs_on_our_products(linear) and has_few_rows(linear))
-    _take(edit, linear)
+    _take(edit, projection_of(linear))
 
 
 def take_short_product(edit: Edit, product: Node) -> None:
@@ -97,7 +97,7 @@ def take_short_product(edit: Edit, product: Node) -> None:
     depth = value(layer.weight).shape[0 if layer.transposed else 1]
     waits_for_the_host = is_small(product) and not config.triton.cudagraphs
     expect(depth <= SHORT_DEPTH or waits_for_the_host)
-    _take(edit, product)
+    _take(edit, layer)
 
 
 def folds_norms(x: Node) -> bool:
