@@ -85,67 +85,39 @@ class Round {
   int tile_ = blockIdx.x, start_ = 0;
 };
 
-// The RMSNorm of x. A row has as many warps as leave every other row the same.
-class InputNorm {
- public:
-  // Loads return in order, so a thread's first run leaves before the weights. The norm is then done when they arrive.
-  FUSEDOPS_INLINE explicit InputNorm(const LinearGroup& group)
-      : group_(group),
-        row_warps_(max(kWarps / int(problem().epilogue.rows), 1)),
-        row_(threadIdx.x / kWarpSize / row_warps_) {
-    if (!Config::kNormalises || first() >= problem().depth) return;
-    x_ = Run::load(row_of(problem().x, row_), first());
-    gain_ = Run::load(group.gain.data, first());
-  }
-
-  // Writes it to shared memory.
-  FUSEDOPS_INLINE Rows finish() const {
-    const Rows normalised = {dynamic_shared, problem().depth};
-    const float factor = rsqrtf(sum_of_squares() / problem().depth + group_.eps);
-#pragma unroll 1
-    for (int depth = first(); depth < problem().depth; depth += step()) {
-      const Run x = x_at(depth), gain = depth == first() ? gain_ : Run::load(group_.gain.data, depth);
-      float values[kRun];
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] = x[i] * factor * (gain[i] + group_.gain_offset);
-      Run::round(values).store(row_of(normalised, row_), depth);
-    }
-    __syncthreads();
-    return normalised;
-  }
-
- private:
-  FUSEDOPS_INLINE const LinearProblem& problem() const { return group_.parts[0]; }
-  FUSEDOPS_INLINE bool has_row() const { return row_ < problem().epilogue.rows; }
-  FUSEDOPS_INLINE int step() const { return row_warps_ * kWarpSize * kRun; }
-  FUSEDOPS_INLINE int first() const { return has_row() ? threadIdx.x * kRun - row_ * step() : problem().depth; }
-  FUSEDOPS_INLINE Run x_at(int depth) const {
-    return depth == first() ? x_ : Run::load(row_of(problem().x, row_), depth);
-  }
-
-  FUSEDOPS_INLINE float sum_of_squares() const {
-    __shared__ float shares[kWarps];
-    float squares = 0.f;
+// Writes the RMSNorm of x to shared memory. A row has as many warps as leave every other row the same.
+FUSEDOPS_INLINE Rows normalise(const LinearGroup& group) {
+  __shared__ float shares[kWarps];
+  const LinearProblem& problem = group.parts[0];
+  const Rows normalised = {dynamic_shared, problem.depth};
+  const int rows = problem.epilogue.rows, row_warps = kWarps / rows, row = threadIdx.x / kWarpSize / row_warps;
+  const int step = row_warps * kWarpSize * kRun, first = row < rows ? threadIdx.x * kRun - row * step : problem.depth;
+  float squares = 0.f;
 #pragma unroll 2
-    for (int depth = first(); depth < problem().depth; depth += step()) {
-      const Run x = x_at(depth);
-      prefetch_to_l1(row_of(group_.gain, 0) + depth);
+  for (int depth = first; depth < problem.depth; depth += step) {
+    const Run x = Run::load(row_of(problem.x, row), depth);
+    prefetch_to_l1(row_of(group.gain, 0) + depth);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) squares = fmaf(x[i], x[i], squares);
-    }
-    squares = lane_sum<kWarpSize>(squares);
-    if (lane_index() == 0) shares[threadIdx.x / kWarpSize] = squares;
-    __syncthreads();
-
-    squares = 0.f;
-    for (int i = 0; i < row_warps_ && has_row(); ++i) squares += shares[row_ * row_warps_ + i];
-    return squares;
+    for (int i = 0; i < kRun; ++i) squares = fmaf(x[i], x[i], squares);
   }
+  squares = lane_sum<kWarpSize>(squares);
+  if (lane_index() == 0) shares[threadIdx.x / kWarpSize] = squares;
+  __syncthreads();
 
-  const LinearGroup& group_;
-  const int row_warps_, row_;
-  Run x_ = {}, gain_ = {};
-};
+  squares = 0.f;
+  for (int i = 0; i < row_warps && row < rows; ++i) squares += shares[row * row_warps + i];
+  const float factor = rsqrtf(squares / problem.depth + group.eps);
+#pragma unroll 1
+  for (int depth = first; depth < problem.depth; depth += step) {
+    const Run x = Run::load(row_of(problem.x, row), depth), gain = Run::load(group.gain.data, depth);
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = x[i] * factor * (gain[i] + group.gain_offset);
+    Run::round(values).store(row_of(normalised, row), depth);
+  }
+  __syncthreads();
+  return normalised;
+}
 
 FUSEDOPS_INLINE void multiply(Sums& sums, const Weights& weights, const Inputs& inputs) {
 #pragma unroll
@@ -211,10 +183,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   wait_for_previous_kernel();
 
   const LinearGroup& group = params.group;
-  const InputNorm norm(group);
   Weights weights;
   round.load(weights);
-  const Rows x = Config::kNormalises ? norm.finish() : group.parts[0].x;
+  const Rows x = Config::kNormalises ? normalise(group) : group.parts[0].x;
   Inputs inputs;
   round.load(inputs, x);
   Sums sums = {};
