@@ -83,6 +83,21 @@ def attention_mask(gpu: bool) -> Iterator[Case]:
             )
 
 
+def attention_short(gpu: bool) -> Iterator[Case]:
+    """Sentences, as an embedding model gets them."""
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "PyTorch flash": SDPBackend.FLASH_ATTENTION}
+    for dim, length in itertools.product((32, 64), (16, 32, 64, 128)) if gpu else ():
+        yield Case(
+            f"head {dim}, length {length}",
+            3 * [(32768 // length, 12, length, dim)],
+            fusedops.attention,
+            partial(sdpa, SDPBackend.MATH, False),
+            {name: partial(sdpa, backend, False) for name, backend in backends.items()},
+            operations=4 * 32768 * length * 12 * dim,
+            sample=lambda x: x[-8:],
+        )
+
+
 def attention_fp32(gpu: bool) -> Iterator[Case]:
     if gpu:
         yield from dense_attention(gpu, {"PyTorch": SDPBackend.EFFICIENT_ATTENTION}, torch.float32)
@@ -95,7 +110,11 @@ def varlen(gpu: bool) -> Iterator[Case]:
 
     generator = torch.Generator().manual_seed(0)
     torch.randint(1000, 20000, (64, 512), generator=generator)  # so that the lengths are bert-64x512-ragged's
-    batches = {"64 ragged": ragged_lengths(64, 512, generator).tolist(), "one of 8192, 256 of 16": [8192] + [16] * 256}
+    batches = {
+        "64 ragged": ragged_lengths(64, 512, generator).tolist(),
+        "1024 ragged": ragged_lengths(1024, 64, generator).tolist(),
+        "one of 8192, 256 of 16": [8192] + [16] * 256,
+    }
 
     def one_by_one(lengths: list[int], *tensors: Tensor) -> Tensor:
         pieces = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in tensors), strict=True)
@@ -186,10 +205,8 @@ def rotary(gpu: bool) -> Iterator[Case]:
         yield Case(name, shapes, fusedops.rotary, plain, {"Inductor": inductor(plain)})
 
 
-SUITES = {
-    suite.__name__.replace("_", "-"): suite
-    for suite in (attention, attention_mask, attention_backward, attention_fp32, varlen, linear, siblings, norm, rotary)
-}
+ATTENTION = attention, attention_mask, attention_short, attention_backward, attention_fp32, varlen
+SUITES = {suite.__name__.replace("_", "-"): suite for suite in (*ATTENTION, linear, siblings, norm, rotary)}
 
 
 @torch.no_grad()

@@ -111,6 +111,7 @@ def decoding(batch: int, cache_length: int) -> Workload:
 GPU = {
     "bert-1x128": Workload(hf.BertConfig, 1, 128, settings=(*USUAL, *GRAPHED)),
     "bert-32x512": Workload(hf.BertConfig, 32, 512, settings=(*SKIPPING, "max-autotune")),
+    "bert-512x64-ragged": Workload(hf.BertConfig, 512, 64, ragged=True, settings=SKIPPING),
     "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True, settings=SKIPPING),
     "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True, settings=SKIPPING),
     "vit-128": Workload(hf.ViTConfig, 128),

@@ -23,6 +23,7 @@ struct AttentionProblem {
   // `batch + 1` offsets into the packed tokens, or null.
   const int* query_offsets;
   const int* key_offsets;
+  int longest;  // the caller's bound on a packed sequence, which only chooses the tile
 
   // Packed rows that came from a padded batch of this length. The plan then has a matrix for each sequence, over its
   // packed rows, while the biases keep the padded shape and are read at each row's own position.

@@ -109,6 +109,7 @@ class Attention {
     problem_.batch = call_.bounded(query_offsets_.size(0) - 1, "the number of sequences", kMaxTokens);
     problem_.query_offsets = static_cast<const int*>(query_offsets_.data);
     problem_.key_offsets = static_cast<const int*>(key_offsets_.data);
+    problem_.longest = lesser<Index>(greater(max_queries, max_keys), kMaxTokens);
   }
 
   // Self-attention over the packed rows of a padded batch.

@@ -70,7 +70,7 @@ def attention_varlen(
         v: Shaped like `k`.
         cu_seqlens_q: int32 `[sequences + 1]`, from 0. Each sequence owns the rows from its entry up to the next.
         cu_seqlens_k: The same for `k` and `v`.
-        max_seqlen_q: At least the longest sequence's queries. A loose bound costs nothing.
+        max_seqlen_q: At least the longest sequence's queries. Short sequences are faster under a bound of 512 or less.
         max_seqlen_k: The same for the keys.
 
     Returns:

@@ -14,15 +14,19 @@ def qkv(device, dtype):
     return make
 
 
-@pytest.fixture
-def packed(device, dtype):
+@pytest.fixture(params=[0, pytest.param(1000, marks=pytest.mark.gpu)], ids=["tight", "loose"])
+def packed(request, device, dtype):
+    """A loose bound on the lengths keeps short sequences on the kernel for long ones."""
     need_attention(device, dtype)
+    if request.param and device == "cpu":
+        pytest.skip("the CPU has one kernel for all lengths")
 
     def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0):
         key_lengths = key_lengths or query_lengths
         shapes = [(sum(query_lengths) + spare, heads)] + 2 * [(sum(key_lengths) + spare, kv_heads)]
         tensors = [random(*shape, dim, device=device, dtype=dtype) for shape in shapes]
         lengths = query_lengths, key_lengths
-        return [*tensors, *(offsets(each, device) for each in lengths), *(max(each, default=0) for each in lengths)]
+        bounds = (max([request.param, *each]) for each in lengths)
+        return [*tensors, *(offsets(each, device) for each in lengths), *bounds]
 
     return make

@@ -89,6 +89,14 @@ def test_boolean_masks(qkv, device, name, dim):
         check(*inputs, mask, causal=True)
 
 
+@pytest.mark.parametrize(("length", "dim"), [(30, 24), (61, 64), (27, 200)])
+def test_short_sequences(qkv, device, dtype, length, dim):
+    inputs = qkv(length, length, dim)
+    for mask in boolean_masks(device, length).values():
+        check(*inputs, mask, window_left=20)
+    check(*inputs, bias=random(4, length, length, device=device, dtype=dtype), causal=True, softcap=5.0)
+
+
 def test_a_mask_that_hides_long_runs_of_keys(qkv, device):
     at = torch.arange(9000, device=device)
     check(*qkv(70, 9000, batch=1), (at < 100) | (at > 8990))

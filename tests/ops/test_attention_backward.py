@@ -66,6 +66,11 @@ def test_boolean_masks(qkv, device, dim):
         check(*inputs, mask)
 
 
+@pytest.mark.parametrize("length", [30, 61])
+def test_short_sequences(qkv, device, length):
+    check(*qkv(length, length, batch=8), torch.rand(8, 1, 1, length, device=device) > 0.3)
+
+
 @pytest.mark.parametrize("shape", [(2, 4, 113, 203), (4, 113, 203), (2, 1, 1, 203)])
 def test_the_gradient_of_a_bias(qkv, device, dtype, shape):
     check(*qkv(), bias=random(*shape, device=device, dtype=dtype), causal=True)

@@ -17,6 +17,13 @@ def test_uneven_lengths(packed, dim, options):
     check(*packed([1, 63, 64, 65, 0, 128, 129, 400, 0, 0, 192, 7], dim=dim), **options)
 
 
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_a_long_sequence_among_short_ones(packed, dim):
+    inputs = packed([31, 32, 33, 0, 1, 300, *range(2, 20)], dim=dim)
+    check(*inputs)
+    check(*inputs, causal=True, window_left=40)
+
+
 def test_unequal_query_and_key_lengths(packed):
     inputs = packed([5, 200, 0, 30, 130], [300, 17, 40, 0, 130])
     check(*inputs)

@@ -76,16 +76,17 @@ def test_attention_gradients_under_the_recovered_mask(qkv, device, dim, options)
     assert_accurate(actual, gradients(plain, *inputs), gradients(plain, *widen(inputs)))
 
 
-def test_a_packed_sequence_is_dropped_as_that_sample_would_be(qkv, device):
-    inputs, ends = qkv(150, 150), offsets([150, 150], device)
+@pytest.mark.parametrize("length", [150, 40])
+def test_a_packed_sequence_is_dropped_as_that_sample_would_be(qkv, device, length):
+    inputs, ends = qkv(length, length), offsets([length, length], device)
 
     def packed(*tensors):
         out = fusedops.attention_varlen(
-            *(x.transpose(1, 2).flatten(0, 1) for x in tensors), ends, ends, 150, 150, dropout_p=0.5
+            *(x.transpose(1, 2).flatten(0, 1) for x in tensors), ends, ends, length, length, dropout_p=0.5
         )
-        return out.unflatten(0, (2, 150)).transpose(1, 2)
+        return out.unflatten(0, (2, length)).transpose(1, 2)
 
-    plain = partial(reference.attention, factors=2 * attention_mask(device, 2, 4, 150, 150, 0.5))
+    plain = partial(reference.attention, factors=2 * attention_mask(device, 2, 4, length, length, 0.5))
     assert_accurate(gradients(seeded(packed), *inputs), gradients(plain, *inputs), gradients(plain, *widen(inputs)))
 
 

@@ -154,15 +154,14 @@ def test_a_slot_outside_the_cache_is_an_error(slot):
     assert not caches.any()
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(("dim", "length"), [(64, 400), (128, 400), (32, 200), (64, 100)])
 @pytest.mark.parametrize(
     ("window", "by_query", "biased"), [(None, False, False), (70, False, True), (None, True, False)]
 )
-def test_packed_rows_keep_their_positions(make, device, dtype, dim, window, by_query, biased):
+def test_packed_rows_keep_their_positions(make, device, dtype, dim, length, window, by_query, biased):
     need_attention(device, dtype)
-    length = 400
     kept = torch.rand(4, length, device=device) > 0.3
-    kept[0, 130:], kept[1, 1:250], kept[2], kept[3] = False, False, False, True
+    kept[0, length // 3 :], kept[1, 1 : length * 5 // 8], kept[2], kept[3] = False, False, False, True
     mask = torch.rand(4, 1, length if by_query else 1, length, device=device) > 0.1
     mask &= kept[:, None, None]
     q, k, v = (make(4, heads, length, dim) for heads in (4, 2, 2))

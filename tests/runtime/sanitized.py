@@ -36,13 +36,15 @@ def main():
                 ops._packed_attention(
                     packed, packed, packed, *packing, 131, None, 0.0, -9, 9, *plan, make(131, 131), None
                 )
-            for query_ends, key_ends in [(ends, ends), (ends, bad)]:
-                fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, 131, 131)
-            fusedops.attention_varlen(packed, packed, packed, bad, ends, 131, 131)
+            for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
+                for longest in (131, 1000):  # small tiles and large
+                    fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, longest, longest)
+            fusedops.attention(q[:, :, :29], k[:, :, :31], k[:, :, :31], mask[:, :, :29, :31])
             backward(fusedops.attention, q, k, k, mask, causal=True, dropout_p=0.1)
             backward(fusedops.attention, q, k, k, make(131, 203))
             for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
-                backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 131, 131)
+                backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 1000, 1000)
+            backward(fusedops.attention_varlen, packed, packed, packed, bad, ends, 131, 131)
     for keys in (1500, 9000):
         fusedops.attention(make(1, 7, 1, 40), make(1, 1, keys, 40), make(1, 1, keys, 40))
     many = make(50, 3, 200, 64)

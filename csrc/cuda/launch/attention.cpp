@@ -41,6 +41,7 @@ Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
   } else if (dim > 192) {
     tile.keys = 32;
   }
+  if (const int side = short_side(problem)) tile = {side, lesser(tile.keys, side)};
   while ((tile.queries + 2 * tile.keys) * row_bytes > card.shared_bytes) tile.keys /= 2;
   return tile;
 }
@@ -50,17 +51,27 @@ Tile tile_for(const AttentionProblem& problem, const Card& card) {
 }
 
 Variant hopper_variant(Tile tile, int dim) {
-  constexpr int kRoom = kHopperSharedBytes - 1024;  // less the barriers
+  const int room = kHopperSharedBytes - 1024 - tile.queries * kBoxRowBytes;  // less the barriers and the staging
   const int row_bytes = ceil_div(dim, kBoxColumns) * kBoxRowBytes;
   const int query_bytes = tile.queries * row_bytes, key_value_bytes = 2 * tile.keys * row_bytes;
-  const int query_stages = 2 * (query_bytes + key_value_bytes) <= kRoom ? 2 : 1;
-  const int key_stages = std::min(4, (kRoom - query_stages * query_bytes) / key_value_bytes);
+  // A third stage of queries keeps the loads ahead when pieces of work have a single tile of keys.
+  constexpr int kMaxKeyStages = 4;
+  const auto fits = [&](int queries, int keys) { return queries * query_bytes + keys * key_value_bytes <= room; };
+  const int query_stages = fits(3, kMaxKeyStages) ? 3 : fits(2, 2) ? 2 : 1;
+  const int key_stages = std::min(kMaxKeyStages, (room - query_stages * query_bytes) / key_value_bytes);
   const int threads = (tile.queries / 64 + 1) * kWarpgroupSize;
   return {kHopper, threads, kHopperSharedBytes, {{"kQueryStages", query_stages}, {"kKeyStages", key_stages}}};
 }
 
-Variant ampere_variant(Tile tile, int row_bytes) {
-  return {kAmpere, 4 * kWarpSize, (tile.queries + 2 * tile.keys) * row_bytes, {}};
+// A block with a short sequence mostly waits for memory. Holding its registers down, so that more share a processor,
+// gains more than the few words that then spill. A bias needs more of them, and Blackwell would spill too many.
+Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& card) {
+  const int dim = padded_head_dim(problem), warps = std::min(4, tile.queries / 16);
+  const int bytes = (tile.queries + 2 * tile.keys) * dim * size_of(problem.q.dtype);
+  const bool crowds = short_side(problem) > 0 && problem.q.dtype != Dtype::kFloat32 && dim <= 128 && card.arch < 100;
+  const int resident_warps = dim > 64 || has_bias(problem) ? 16 : dim > 32 ? 20 : 24;
+  const int blocks = crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
+  return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}}};
 }
 
 }  // namespace
@@ -72,11 +83,9 @@ const char* attention_obstacle(Dtype dtype, const Card& card) {
 }
 
 Variant attention_variant(const AttentionProblem& problem, const Card& card) {
-  const Dtype dtype = problem.q.dtype;
   const int dim = padded_head_dim(problem);
   const Tile tile = tile_for(problem, card);
-  Variant variant =
-      runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, dim * size_of(dtype));
+  Variant variant = runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, problem, card);
   describe_scores(variant, problem, tile, dim, /*transposed=*/false);
   variant.add({{"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}});
   return variant;
@@ -87,12 +96,13 @@ Variant counter_variant() { return {kCounter, 1, 0, {}}; }
 // Lengths decide the kernel, the tile, and whether the rows of a bias are aligned.
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card) {
   std::vector<Variant> variants;
-  if (runs_on_wgmma(problem, card)) variants.push_back(counter_variant());
+  if (card.has_wgmma() && problem.q.dtype != Dtype::kFloat32) variants.push_back(counter_variant());
+  problem.batch = 1;
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
-  for (const int length : {1, 64, 65, 1 << 20}) {
+  for (const int length : {1, 29, 30, 61, 62, 253, 254, 1 << 20}) {
     problem.queries = length;
-    problem.keys = length + 2;
+    problem.keys = problem.longest = length + 2;
     for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);
     if (suits_decode(problem)) {
       variants.insert(variants.end(), {decode_variant(problem), merge_variant(problem)});

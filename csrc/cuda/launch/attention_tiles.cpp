@@ -8,6 +8,23 @@
 
 namespace fusedops::cuda {
 
+// Hopper's kernel spends about 2 us on a piece of work however little it holds, where many small blocks share a
+// processor. They are the slower on long sequences, so packed ones must be short on average and none of them long.
+int short_side(const AttentionProblem& problem) {
+  constexpr int kLongestPacked = 512;
+  struct Limit {
+    int side, head_dim, packed_mean;
+  };
+  const int tokens = greater(problem.queries, problem.keys);
+  for (const Limit limit : {Limit{32, kMaxHeadDim, 56}, Limit{64, 64, 80}, Limit{64, 32, 128}}) {
+    const bool is_short = problem.is_packed()
+                              ? problem.longest <= kLongestPacked && tokens <= Index(limit.packed_mean) * problem.batch
+                              : tokens <= limit.side;
+    if (is_short && problem.head_dim <= limit.head_dim) return limit.side;
+  }
+  return 0;
+}
+
 // The short form takes the largest score before scaling, which needs a positive scale and nothing else in between.
 bool scales_first(const AttentionProblem& problem) {
   constexpr float kSmallestLateScale = 1e-20f;

@@ -9,8 +9,11 @@ struct AttentionTile {
   int queries, keys;
 };
 
+// The side of a small square tile, if the sequences are short enough for one, and otherwise zero.
+int short_side(const AttentionProblem& problem);
+
 inline bool runs_on_wgmma(const AttentionProblem& problem, const Card& card) {
-  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32;
+  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32 && short_side(problem) == 0;
 }
 
 inline int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 32) * 32; }

@@ -47,9 +47,11 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto plain = [](AttentionProblem&) {};
   const auto planned = [](AttentionProblem& problem) { problem.plan.bits = present; };
   const auto packed = [](AttentionProblem& problem) { problem.query_offsets = reinterpret_cast<int*>(present); };
-  const auto brief = [&](AttentionProblem& problem) {
-    planned(problem);
-    problem.queries = problem.keys = 128;
+  const auto brief = [&](int length) {
+    return [=](AttentionProblem& problem) {
+      planned(problem);
+      problem.queries = problem.keys = length;
+    };
   };
   const auto biased = [&](AttentionProblem& problem) { problem.biases[0] = dense(problem.q.dtype); };
   const auto everything = [&](AttentionProblem& problem) {
@@ -80,7 +82,11 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     add(narrow, head_dim, true, both(packed, planned));
     add(narrow, head_dim, true, decoding);
   }
-  add(narrow, 32, true, brief);
+  add(narrow, 32, true, brief(128));
+  add(narrow, 64, true, brief(64));
+  add(narrow, 32, false, both(packed, brief(32)));
+  add(narrow, 64, true, both(biased, brief(64)));
+  add(kFloat, 256, false, brief(32));
   add(narrow, 64, true, biased);
   add(narrow, 96, false, everything);
   add(narrow, 64, false, both(packed, biased));

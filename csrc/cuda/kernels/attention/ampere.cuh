@@ -1,7 +1,8 @@
-// Flash attention for every card from Turing on that lacks wgmma, and for fp32. A block takes one tile of queries.
+// Flash attention for every card from Turing on that lacks wgmma, for fp32, and for short sequences. A block takes one
+// tile of queries.
 //
-// K and V have one buffer each. V streams in under the product with K, and the next K under the softmax and the
-// product with V.
+// K and V have one buffer each. After the first of both, V streams in under the product with K, and the next K under
+// the softmax and the product with V.
 #pragma once
 
 #include "attention/products.cuh"
@@ -10,7 +11,7 @@
 
 namespace fusedops {
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     fusedops_attention_ampere(const __grid_constant__ AttentionParams params) {
   wait_for_previous_kernel();
   const AttentionProblem& problem = params.problem;
@@ -35,11 +36,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     stream_in(q, problem.q, work.sample, work.head, sequence.first_query + work.first_query,
               sequence.queries - work.first_query, problem.head_dim);
     stream_keys_in(k, problem.k, keys);
+    stream_keys_in(v, problem.v, keys);
   }
 
   OnlineSoftmax softmax[kBlocks];
   Output output[kBlocks] = {};
-  while (keys.exists()) {
+  for (bool first = true; keys.exists(); first = false) {
     ScoreRules rules[kBlocks];
     ScoreRules::Bits plan_bits[kBlocks];
 #pragma unroll
@@ -49,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
     }
 
     wait_for_copies();  // K has landed, and nobody still reads V
-    stream_keys_in(v, problem.v, keys);
+    if (!first) stream_keys_in(v, problem.v, keys);
     Scores scores[kBlocks];
     Products<Config::kType>::score(scores, q, k);
 #pragma unroll
@@ -69,7 +71,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   }
 
 #pragma unroll
-  for (int block = 0; block < kBlocks; ++block) softmax[block].store(problem, work, first_query(block), output[block]);
+  for (int block = 0; block < kBlocks; ++block) {
+    softmax[block].finish(problem, work, first_query(block), output[block]);
+    store_rows(problem.out, work, first_query(block), problem.head_dim, output[block]);
+  }
 }
 
 }  // namespace fusedops

@@ -17,17 +17,15 @@ struct Assignment {
   WorkTile work;
 };
 
-// Calls feed(work) for each piece that falls to this block. Claiming the next piece early hides the counter's latency,
-// but with few and long pieces it would leave some blocks with two of the longest.
-template <bool kClaimsEarly, class Feed>
+// Calls feed(work) for each piece that falls to this block. The producer is ahead of the consumers as it is, so a claim
+// that came any earlier would only leave some blocks with more of the last pieces.
+template <class Feed>
 FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed) {
   const AttentionSchedule& schedule = params.schedule;
   for (u32 index = blockIdx.x; index < schedule.streams * schedule.slots;) {
     const WorkTile work = work_tile(params, index);
-    const bool claims = schedule.counter != nullptr && lane_index() == 0;
-    if (kClaimsEarly && claims) index = atomicAdd(schedule.counter, 1);
     if (!work.is_spare()) feed(work);
-    if (!kClaimsEarly && claims) index = atomicAdd(schedule.counter, 1);
+    if (schedule.counter != nullptr && lane_index() == 0) index = atomicAdd(schedule.counter, 1);
     index = uniform(index) + gridDim.x;
   }
 }

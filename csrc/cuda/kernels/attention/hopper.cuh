@@ -19,6 +19,7 @@ struct Shared {
   unsigned char q[kQueryStages][kBoxes * kQueryBoxBytes];
   unsigned char k[kKeyStages][kBoxes * kKeyBoxBytes];
   unsigned char v[kKeyStages][kBoxes * kKeyBoxBytes];
+  unsigned char staging[Config::kTileQ / kFragmentRows][Staging::kBytes];
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kKeyStages> k_pipeline, v_pipeline;
   Assignment assignments[kQueryStages];
@@ -39,7 +40,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work</*kClaimsEarly=*/true>(params_.common, [this](const WorkTile& work) { feed(work); });
+    take_work(params_.common, [this](const WorkTile& work) { feed(work); });
     send_owed_values();
     send_queries({Assignment::kStop});
   }
@@ -195,7 +196,7 @@ class Consumer {
         start_output(output, weights);
         wgmma_wait<0>();
         finish_output(output, weights);
-        softmax.store(problem_, work, first_query, output);
+        store(softmax, work, first_query, output);
         if constexpr (!kBridges) next = wait_for_assignment();
         return;
       }
@@ -208,7 +209,7 @@ class Consumer {
       turns_.pass();
       wgmma_wait<1>();
       finish_output(output, weights);
-      softmax.store(problem_, work, first_query, output);
+      store(softmax, work, first_query, output);
       wgmma_wait<0>();
     }
   }
@@ -219,7 +220,7 @@ class Consumer {
     q_at_.advance();
     if (assignment.kind == Assignment::kNoKeys) {
       Output nothing = {};
-      return OnlineSoftmax().store(problem_, assignment.work, warp_query(assignment.work), nothing);
+      return store(OnlineSoftmax(), assignment.work, warp_query(assignment.work), nothing);
     }
     for (bool first = true, last = false; !last; first = false) {
       last = wait_for_keys().is_last();
@@ -264,6 +265,12 @@ class Consumer {
     pin(weights);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
+  }
+
+  FUSEDOPS_INLINE void store(const OnlineSoftmax& softmax, const WorkTile& work, int first_query, Output& output) {
+    const Staging staging = {shared_address(shared_.staging[(first_query - work.first_query) / kFragmentRows])};
+    softmax.finish(problem_, work, first_query, output);
+    store_staged(problem_.out, work, first_query, problem_.head_dim, output, staging);
   }
 
   FUSEDOPS_INLINE void clear_foreign_values(int own_rows) {

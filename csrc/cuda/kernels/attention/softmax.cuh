@@ -1,4 +1,4 @@
-// The online softmax over 16 queries, and the store of their results.
+// The online softmax over 16 queries.
 #pragma once
 
 #include "attention/output.cuh"
@@ -54,8 +54,9 @@ class OnlineSoftmax {
     for (int i = 0; i < Config::kHeadDim / 2; ++i) output[i] *= shrink_[half_of(i)];
   }
 
-  FUSEDOPS_INLINE void store(const AttentionProblem& problem, const WorkTile& work, int first_query,
-                             Output& output) const {
+  // Turns the output into the result, and stores what a backward pass needs.
+  FUSEDOPS_INLINE void finish(const AttentionProblem& problem, const WorkTile& work, int first_query,
+                              Output& output) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = lane_sum<kQuad>(sum_[half]);
@@ -66,9 +67,7 @@ class OnlineSoftmax {
         output[i + 1] *= inverse;
       }
       if (Config::kEmptyRows && sum == 0.f) load_empty_row(problem, work, half, output);
-      const int query = first_query + lane_row() + 8 * half;
-      store_row(problem.out, work, query, problem.head_dim, half, output);
-      store_log_sum(problem, work, query, half, sum);
+      store_log_sum(problem, work, first_query + lane_row() + 8 * half, half, sum);
     }
   }
 

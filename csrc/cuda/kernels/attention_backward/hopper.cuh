@@ -46,7 +46,7 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperBackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work</*kClaimsEarly=*/false>(params_.common.common, [this](const WorkTile& work) { feed(work); });
+    take_work(params_.common.common, [this](const WorkTile& work) { feed(work); });
     send_keys({Assignment::kStop});
   }
 
