@@ -187,5 +187,6 @@ def test_more_tiles_than_processors(qkv, device, dim):
     batch = 24 if device == "cuda" else 1
     inputs = qkv(600, 600, dim, batch=batch, heads=8)
     mask = torch.arange(600, device=device) < torch.randint(600, (batch, 1, 1, 1), device=device)
-    for options in ({}, {"causal": True}, {"mask": mask}):
+    bias = random(8, 600, 600, device=device, dtype=inputs[0].dtype)
+    for options in ({}, {"causal": True}, {"mask": mask}, {"bias": bias}, {"mask": mask, "bias": bias.mT}):
         assert torch.equal(check(*inputs, **options), fusedops.attention(*inputs, **options))

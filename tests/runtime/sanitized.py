@@ -50,6 +50,7 @@ def main():
     many = make(50, 3, 200, 64)
     fusedops.attention(many, many, many)
     fusedops.attention(many, many, many, causal=True)
+    fusedops.attention(*3 * [many[:, :, :150]], bias=make(150, 150))
     for width in (72, 2056, 17001):
         backward(fusedops.add_layer_norm, make(5, width), make(5, width), make(width), make(width), dropout_p=0.1)
         ops._linear_activation_backward(make(5, width), make(5, width), make(5, width), "silu", True, True)

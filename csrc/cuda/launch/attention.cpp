@@ -15,15 +15,16 @@ constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"}
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves processors idle,
 // when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
+// It has no registers for dropout, a second bias, or a bias that is read by position.
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem);
-  if (dim > 128 || has_bias(problem)) return {128, 64};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool slanted = has_band(problem) || problem.plan.queries > 1;
-  const bool tall = dim <= 64 && !problem.dropout.is_on() && rows > 128 * card.processors &&
+  const bool heavy = problem.dropout.is_on() || problem.biases[problem.is_packed() ? 0 : 1].dtype != Dtype::kNone;
+  const bool tall = dim <= 64 && !heavy && rows > 128 * card.processors &&
                     (slanted ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
-  return {tall ? 192 : 128, 128};
+  return {tall ? 192 : 128, dim > 128 || has_bias(problem) ? 64 : 128};
 }
 
 // Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
@@ -95,12 +96,13 @@ Variant counter_variant() { return {kCounter, 1, 0, {}}; }
 
 // Lengths decide the kernel, the tile, and whether the rows of a bias are aligned.
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card) {
+  constexpr int kLong = 1 << 20;
   std::vector<Variant> variants;
   if (card.has_wgmma() && problem.q.dtype != Dtype::kFloat32) variants.push_back(counter_variant());
   problem.batch = 1;
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
-  for (const int length : {1, 29, 30, 61, 62, 253, 254, 1 << 20}) {
+  for (const int length : {1, 29, 30, 61, 62, 253, 254, kLong - 1, kLong}) {
     problem.queries = length;
     problem.keys = problem.longest = length + 2;
     for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);
