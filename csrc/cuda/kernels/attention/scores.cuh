@@ -63,12 +63,10 @@ class ScoreRules {
     if constexpr (Config::kBias1 != Dtype::kNone)
       add_bias<Config::kBias1>(problem, problem.biases[1], scores, first_key);
 
-    const Cuts cuts = {first_key<problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1),
-                                 first_key + Config::kTileK - 1>
-                           problem.last_visible_key(sequence_, first_query_)};
+    const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
+                                 first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
     const bool overhangs = Config::kTransposed && first_query_ + kFragmentRows > sequence_.queries;
-    if (cuts.early || cuts.late || overhangs || keys.plan_hides_some())
-      hide(problem, scores, first_key, plan_bits, cuts);
+    if (band_hides_some || overhangs || keys.plan_hides_some()) hide(problem, scores, first_key, plan_bits);
   }
 
   // The weights that dropout leaves.
@@ -128,11 +126,6 @@ class ScoreRules {
  private:
   static constexpr int kCount = Config::kTileK / 2;
 
-  // Whether the band or the sequence's end hides some of a tile's first keys, and some of its last.
-  struct Cuts {
-    bool early, late;
-  };
-
   FUSEDOPS_INLINE int query(int half) const { return first_query_ + lane_row() + 8 * half; }
 
   FUSEDOPS_INLINE int place(const AttentionProblem& problem, int token) const {
@@ -185,22 +178,13 @@ class ScoreRules {
     return __funnelshift_lc(~0u, 0u, count);
   }
 
-  FUSEDOPS_INLINE void hide(const AttentionProblem& problem, Scores& scores, int first_key, Bits visible,
-                            Cuts cuts) const {
+  FUSEDOPS_INLINE void hide(const AttentionProblem& problem, Scores& scores, int first_key, Bits visible) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if constexpr (Config::kPlanned && !Config::kTransposed) visible.rows[half] >>= MaskPlan::bit_of(first_key);
       if (Config::kTransposed && query(half) >= sequence_.queries) visible.rows[half] = 0;
-    }
-    if (cuts.early) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        visible.rows[half] &= ~bits_before(problem.first_visible_key(sequence_, query(half)) - first_key);
-    }
-    if (cuts.late) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        visible.rows[half] &= bits_before(problem.last_visible_key(sequence_, query(half)) + 1 - first_key);
+      visible.rows[half] &= bits_before(problem.last_visible_key(sequence_, query(half)) + 1 - first_key) &
+                            ~bits_before(problem.first_visible_key(sequence_, query(half)) - first_key);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
