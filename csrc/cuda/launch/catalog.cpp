@@ -83,7 +83,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     add(narrow, head_dim, true, decoding);
   }
   add(narrow, 32, true, brief(128));
-  add(narrow, 64, true, brief(64));
+  add(narrow, 64, false, brief(64));  // this and the next spill a few words on purpose: see ampere_variant
   add(narrow, 32, false, both(packed, brief(32)));
   add(narrow, 64, true, both(biased, brief(64)));
   add(kFloat, 256, false, brief(32));
@@ -102,6 +102,11 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add_backward(narrow, 64, true, planned);
   add_backward(kHalf, 128, true, plain);
   add_backward(narrow, 64, true, packed);
+  if (card.has_wgmma()) {  // these have no register to spare
+    add_backward(narrow, 128, true, plain);
+    add_backward(narrow, 128, true, planned);
+    add_backward(narrow, 128, true, packed);
+  }
   add_backward(narrow, 32, false, dropping);
   add_backward(narrow, 96, false, everything);
   add_backward(narrow, 224, false, plain);

@@ -121,13 +121,15 @@ class Consumer {
   FUSEDOPS_INLINE void run() {
     for (;; keys_at_.advance()) {
       shared_.key_pipeline.wait_until_full(keys_at_);
-      const Assignment assignment = read_notice(shared_.assignments[keys_at_.stage()]);
+      const Assignment assignment = read_assignment();
       if (assignment.kind == Assignment::kStop) break;
       WorkTile work = assignment.work;
       if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
 
       Output dk = {}, dv = {};
       if (assignment.kind == Assignment::kAttend) attend(work, dk, dv);
+      // Holding on to it would leave head 128 too few registers to keep its products in flight.
+      if constexpr (Config::kPacked && kBoxes > 1) work = read_assignment().work;
       shared_.key_pipeline.release(keys_at_);
       const int row = work.first_query + warp_ * kFragmentRows;
       store_scaled(params_.results[0], work, row, problem_.head_dim, dk, problem_.scale);
@@ -138,6 +140,7 @@ class Consumer {
   }
 
  private:
+  FUSEDOPS_INLINE Assignment read_assignment() const { return read_notice(shared_.assignments[keys_at_.stage()]); }
   FUSEDOPS_INLINE int warpgroup() const { return warp_ / (kWarpgroupSize / kWarpSize); }
   FUSEDOPS_INLINE u32 keys(int i) const { return keys_ + i * sizeof(shared_.keys[0][0]); }
   FUSEDOPS_INLINE u32 queries(int i) const { return shared_address(shared_.queries[queries_at_.stage()][i]); }
