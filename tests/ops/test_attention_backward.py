@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _native
 from tests.accuracy import check_gradients, gradients
 from tests.ops.test_attention import boolean_masks
 from tests.tensors import LAYOUTS, random
@@ -69,6 +70,17 @@ def test_boolean_masks(qkv, device, dim):
 @pytest.mark.parametrize("length", [30, 61])
 def test_short_sequences(qkv, device, length):
     check(*qkv(length, length, batch=8), torch.rand(8, 1, 1, length, device=device) > 0.3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "lengths"), [(24, (20, 300)), (104, (300, 20))])
+def test_one_length_builds_the_kernels_for_all(dim, lengths):
+    """No other test has these head sizes with a softcap."""
+    builds = []
+    for length in lengths:
+        check(*(random(8, 2, length, dim, device="cuda", dtype=torch.float16) for _ in "qkv"), softcap=5.0)
+        builds.append(_native.cache_state().compiles + _native.cache_state().hits)
+    assert builds[0] == builds[1]
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 113, 203), (4, 113, 203), (2, 1, 1, 203)])

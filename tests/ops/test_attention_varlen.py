@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import fusedops
-from tests.accuracy import check_op
+from tests import reference
+from tests.accuracy import assert_accurate, check_op, widen
 from tests.tensors import LAYOUTS
 
 check = partial(check_op, "attention_varlen")
@@ -54,9 +55,10 @@ def test_nothing_but_empty_sequences(packed, lengths, spare):
 
 
 def test_more_than_65535_sequences(packed):
-    q, k, v, *rest = packed([3] * 70000, dim=8, heads=1, kv_heads=1)
-    out = fusedops.attention_varlen(q, k, v, *rest)
-    assert torch.equal(out, check_op("attention", *(x.view(70000, 1, 3, 8) for x in (q, k, v))).view_as(q))
+    inputs = packed([3] * 70000, dim=8, heads=1, kv_heads=1)
+    samples = [x.view(70000, 1, 3, 8) for x in inputs[:3]]
+    out = fusedops.attention_varlen(*inputs).view_as(samples[0])
+    assert_accurate(out, reference.attention(*samples), reference.attention(*widen(samples)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

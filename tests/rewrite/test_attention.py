@@ -114,13 +114,16 @@ def test_a_finite_fill_beside_is_causal_never_shows_later_keys(inputs):
     check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST), is_causal=True), *inputs, attention=1)
 
 
-def test_the_lowest_fp16_fill_gives_the_mean_of_v(inputs):
-    q, k, v = (x.half() for x in inputs[:3])
+@pytest.mark.parametrize("length", [SIZE, 150])
+def test_the_lowest_fp16_fill_gives_the_mean_of_v(device, length):
+    q, k, v = (random(3, 4, length, 64, device=device, dtype=torch.float16) for _ in "qkv")
+    mask = torch.rand(3, 1, length, length, device=device) > 0.4
+    mask[1] = mask[2, :, 5] = False
 
     def function(q, k, v, mask):
         return attend(q @ k.mT * 0.2 + additive(mask, q, torch.finfo(q.dtype).min), v)
 
-    check(function, q, k, v, inputs[3], attention=1)
+    check(function, q, k, v, mask, attention=1)
 
 
 @pytest.mark.parametrize(

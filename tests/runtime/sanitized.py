@@ -37,8 +37,8 @@ def main():
                     packed, packed, packed, *packing, 131, None, 0.0, -9, 9, *plan, make(131, 131), None
                 )
             for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
-                for longest in (131, 1000):  # small tiles and large
-                    fusedops.attention_varlen(packed, packed, packed, query_ends, key_ends, longest, longest)
+                for rows, longest in [(packed[:160], 131), (packed, 131), (packed, 1000)]:  # each size of tile
+                    fusedops.attention_varlen(rows, rows, rows, query_ends, key_ends, longest, longest)
             fusedops.attention(q[:, :, :29], k[:, :, :31], k[:, :, :31], mask[:, :, :29, :31])
             backward(fusedops.attention, q, k, k, mask, causal=True, dropout_p=0.1)
             backward(fusedops.attention, q, k, k, make(131, 203))

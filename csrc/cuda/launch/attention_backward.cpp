@@ -131,7 +131,20 @@ int group_streams(const AttentionParams& params, const Card& card) {
   return ceil_div(streams, streams / clamped(waves * card.processors / params.schedule.slots, 1, streams));
 }
 
-void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream& stream) {
+// The passes for these lengths, for short ones and for long ones.
+std::vector<Variant> relatives_of(AttentionGradients gradients, const Card& card) {
+  std::vector<Variant> variants = attention_backward_variants(gradients, card);
+  AttentionProblem& problem = gradients.forward;
+  problem.batch = 1;
+  for (const int length : {32, 1 << 20}) {
+    problem.queries = problem.keys = problem.longest = length;
+    for (const Variant& variant : attention_backward_variants(gradients, card)) variants.push_back(variant);
+  }
+  return variants;
+}
+
+void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream& stream,
+                   const Stream::Relatives& relatives) {
   const AttentionProblem& problem = params.common.problem;
   HopperBackwardParams hopper = {{}, {}, params};
   hopper.common.common.schedule.group_streams = group_streams(params.common, stream.card());
@@ -141,7 +154,8 @@ void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream&
         map_heads(stream, problem, params.streamed[i], problem.keys, params.query_heads, pass.tile.keys);
   }
   const AttentionSchedule& schedule = params.common.schedule;
-  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().processors), &hopper);
+  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().processors), &hopper,
+                relatives);
 }
 
 }  // namespace
@@ -157,7 +171,7 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
   const Passes passes(gradients, stream.card());
   int* counter = nullptr;
   const QueryTerms terms = passes.terms(&counter, workspace);
-  stream.load(attention_backward_variants(gradients, stream.card()));
+  const Stream::Relatives relatives = [&] { return relatives_of(gradients, stream.card()); };
 
   for (const Pass& pass : passes.list()) {
     BackwardParams params = {{problem},      {problem.q, gradients.d_out}, {problem.k, problem.v},
@@ -173,9 +187,9 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
     AttentionSchedule& schedule = params.common.schedule = schedule_for(params.common.problem, pass.tile);
     schedule.counter = counter;
     if (pass.variant.kernel == &kHopper) {
-      launch_hopper(pass, params, stream);
+      launch_hopper(pass, params, stream, relatives);
     } else {
-      stream.launch(pass.variant, Index(schedule.streams) * schedule.slots, &params);
+      stream.launch(pass.variant, Index(schedule.streams) * schedule.slots, &params, relatives);
     }
   }
 }
