@@ -16,6 +16,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.attr("source_digest") = std::string(kSourceDigest);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
+  module.def("cpu_takes_long_products", cpu::takes_long_products);
 
   py::class_<CacheState>(module, "CacheState")
       .def_readonly("directory", &CacheState::directory)

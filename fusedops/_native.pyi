@@ -1,6 +1,7 @@
 source_digest: str
 
 def cpu_instruction_set() -> str: ...
+def cpu_takes_long_products() -> bool: ...
 
 class CacheState:
     directory: str

@@ -74,9 +74,15 @@ LATE_JOINS: list[Join] = [
     ("linear", (ops._rotary,), linear_rotary.join_rotary),
     ("linear", (ops._norm, ops._add_norm), linear_norm.join_norm),
     ("linear", (aten.linear, aten.addmm), plain_linear.take_short_product),
+    ("linear", (aten.linear, aten.addmm), plain_linear.take_long_product),
     ("rotary", (ops._cache_rotary,), cache.count_at_the_end),
 ]
-DIFFERENTIABLE_JOINS = (norm.narrow_result, plain_linear.join_siblings, plain_linear.take_short_product)
+DIFFERENTIABLE_JOINS = (
+    norm.narrow_result,
+    plain_linear.join_siblings,
+    plain_linear.take_short_product,
+    plain_linear.take_long_product,
+)
 
 
 class RewriteFailed(UserWarning):

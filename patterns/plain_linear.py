@@ -8,6 +8,7 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
+from fusedops import _native
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit, card_of
 from fusedops.patterns.linear import Projection, is_aligned, parameters_of, projection_of
@@ -28,6 +29,7 @@ from fusedops.patterns.refusal import expect
 MAX_SIBLINGS = 3
 FEW_ROWS = {"cuda": range(1, 17), "cpu": range(12, 65)}  # where our own products beat the library's
 SHORT_DEPTH, SMALL_RESULT = 768, 1 << 20  # and on Hopper, as `beats_the_library` in csrc/cuda/launch/linear.cpp has it
+LARGE_WEIGHT = 1 << 16  # elements; below that, a faster product on the CPU is lost in the rest
 
 
 def _count(sizes: Sequence[Any]) -> int:
@@ -97,6 +99,18 @@ def take_short_product(edit: Edit, product: Node) -> None:
     depth = value(layer.weight).shape[0 if layer.transposed else 1]
     waits_for_the_host = is_small(product) and not config.triton.cudagraphs
     expect(depth <= SHORT_DEPTH or waits_for_the_host)
+    _take(edit, layer)
+
+
+def take_long_product(edit: Edit, product: Node) -> None:
+    """Where the CPU's library is slow. With a few rows the weights' bytes set the time, whoever multiplies."""
+    result = value(product)
+    expect(result.is_cpu and result.dtype == torch.float32 and _native.cpu_takes_long_products())
+    expect(
+        not is_written(*product.all_input_nodes) and _count(result.shape[:-1]) not in range(1, FEW_ROWS["cpu"].start)
+    )
+    layer = projection_of(product)
+    expect(_count(value(layer.weight).shape) >= LARGE_WEIGHT)
     _take(edit, layer)
 
 

@@ -32,16 +32,22 @@ std::vector<const Kernels*> runnable() {
   return builds;
 }
 
+// Empty unless the user names one.
+std::string wanted_build() {
+  const char* name = std::getenv("FUSEDOPS_CPU");
+  return name == nullptr ? "" : name;
+}
+
 const Kernels& choose() {
   const std::vector<const Kernels*> builds = runnable();
-  const char* wanted = std::getenv("FUSEDOPS_CPU");
-  if (wanted == nullptr || *wanted == '\0') return *builds.back();
+  const std::string wanted = wanted_build();
+  if (wanted.empty()) return *builds.back();
   std::string names;
   for (const Kernels* build : builds) {
-    if (std::string(wanted) == build->name) return *build;
+    if (wanted == build->name) return *build;
     names += std::string(names.empty() ? "" : ", ") + build->name;
   }
-  throw std::runtime_error(std::string("fusedops: FUSEDOPS_CPU is '") + wanted + "', but this processor runs " + names);
+  throw std::runtime_error("fusedops: FUSEDOPS_CPU is '" + wanted + "', but this processor runs " + names);
 }
 
 }  // namespace
@@ -49,6 +55,15 @@ const Kernels& choose() {
 const Kernels& kernels() {
   static const Kernels& chosen = choose();
   return chosen;
+}
+
+// MKL, which is torch's BLAS on x86, runs at the speed of AVX2 on AMD's processors even if they have AVX-512.
+bool takes_long_products() {
+  static const bool is_named = !wanted_build().empty();
+#ifdef __x86_64__
+  if (&kernels() == &avx512::kKernels && __builtin_cpu_is("amd")) return true;
+#endif
+  return is_named;
 }
 
 }  // namespace fusedops::cpu

@@ -6,12 +6,13 @@
 #include "cpu/attention_backward.h"
 #include "cpu/decode.h"
 #include "cpu/epilogue.h"
+#include "cpu/long_product.h"
 #include "cpu/loss.h"
 #include "cpu/mask_plan.h"
 #include "cpu/norm.h"
 #include "cpu/norm_backward.h"
-#include "cpu/product.h"
 #include "cpu/rotary.h"
+#include "cpu/short_product.h"
 
 #define FUSEDOPS_QUOTE(word) #word
 #define FUSEDOPS_NAME(macro) FUSEDOPS_QUOTE(macro)
@@ -24,6 +25,7 @@ const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
                           decode,
                           plan_mask,
                           short_product,
+                          long_product,
                           norm,
                           rotary,
                           epilogue,

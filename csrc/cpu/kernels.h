@@ -20,6 +20,26 @@ struct ShortProduct {
   int rows, depth;
 };
 
+// With fewer, most lanes of long_product would idle.
+constexpr int kMinLongColumns = 32;
+
+// y = x weight^T + bias in fp32, for a depth of at least one. An item is one row of one block of columns.
+struct LongProduct {
+  static constexpr int kMaxBlockColumns = 128;
+
+  Rows x, y;
+  const float *weight, *bias;
+  Index weight_strides[2];  // one of them is 1
+  Index rows;
+  int columns, depth;
+
+  // The blocks are alike, so that equal ranges of items take equal time. Each is whole panels of the widest build.
+  FUSEDOPS_INLINE int block_columns() const {
+    return ceil_div(ceil_div(columns, ceil_div(columns, kMaxBlockColumns)), 32) * 32;
+  }
+  FUSEDOPS_INLINE Index items() const { return ceil_div(columns, block_columns()) * rows; }
+};
+
 // With no more queries than this, a lane for each would leave most lanes idle.
 constexpr int kMaxDecodeQueries = 4;
 
@@ -36,8 +56,9 @@ struct Kernels {
   void (*decode)(const AttentionProblem&, Index begin, Index end);
   // An item is one row of the plan's blocks.
   void (*plan_mask)(const MaskPlanProblem&, Index begin, Index end);
-  // An item is a column.
+  // An item of the first is a column.
   void (*short_product)(const ShortProduct&, Index begin, Index end);
+  void (*long_product)(const LongProduct&, Index begin, Index end);
   // For the rest an item is a row. Rotary counts the rows of its operands one after another.
   void (*norm)(const NormProblem&, Index begin, Index end);
   void (*rotary)(const RotaryProblem&, Index begin, Index end);
@@ -69,5 +90,8 @@ FUSEDOPS_INLINE Index attention_items(const AttentionProblem& problem) {
 
 // The build for the widest instruction set that this processor has, or the one that FUSEDOPS_CPU names.
 const Kernels& kernels();
+
+// Whether `long_product` should stand in for torch's BLAS.
+bool takes_long_products();
 
 }  // namespace fusedops::cpu

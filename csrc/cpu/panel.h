@@ -1,16 +1,19 @@
-// The small matrix product at the heart of attention and of the short product.
+// The small matrix product at the heart of attention and of the linear products.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
-// A panel is a matrix whose rows are two vectors, one lane for each of kPanelWidth tokens.
+// A panel is a matrix whose rows are two vectors, one lane for each of kPanelWidth tokens or columns.
 constexpr int kPanelVectors = 2;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 using PanelRow = Floats[kPanelVectors];
 
 FUSEDOPS_INLINE float& lane(PanelRow& row, int index) { return reinterpret_cast<float*>(row)[index]; }
+
+// Six rows at a time make twelve independent sums, which fill AVX2's registers and cover the multiplier's latency.
+constexpr int kStripRows = 6;
 
 constexpr int kLongestSum = 64;  // deeper products are summed in parts, which keeps the rounding error down
 
@@ -40,11 +43,11 @@ FUSEDOPS_INLINE void multiply_rows(Matrix a, int first, const PanelRow* b, int d
 }
 
 // Calls finish(row, vector, sum) for each vector of the product of `a` (rows x depth) and the panel `b`.
-// Six rows at a time make twelve independent sums, which fill AVX2's registers and cover the multiplier's latency.
 template <class Finish>
 FUSEDOPS_INLINE void multiply(Matrix a, int rows, const PanelRow* b, int depth, Finish finish) {
   int row = 0;
-  for (; rows - row >= 6 && rows - row != 8; row += 6) multiply_rows<6>(a, row, b, depth, finish);
+  for (; rows - row >= kStripRows && rows - row != 8; row += kStripRows)
+    multiply_rows<kStripRows>(a, row, b, depth, finish);
   for (; rows - row >= 4; row += 4) multiply_rows<4>(a, row, b, depth, finish);
   for (; row < rows; ++row) multiply_rows<1>(a, row, b, depth, finish);
 }

@@ -36,8 +36,27 @@ bool suits_short_product(const Call& call, const Operand& x, const Operand& weig
          x.size(0) <= cpu::kMaxShortRows && x.size(1) > 0 && weight.last_axis_is_dense();
 }
 
+bool suits_long_product(const Call& call, const Operand& x, const Operand& weight) {
+  return !call.on_gpu() && x.dtype == Dtype::kFloat32 && x.size(0) > cpu::kMaxShortRows && x.size(1) > 0 &&
+         weight.size(0) >= cpu::kMinLongColumns && (weight.stride(0) == 1 || weight.stride(1) == 1) &&
+         cpu::takes_long_products();
+}
+
+void long_product(const Call& call, Operand out, Operand x, const Operand& weight, Operand bias) {
+  const cpu::LongProduct problem = {call.rows(x),
+                                    call.rows(out),
+                                    static_cast<const float*>(weight.data),
+                                    static_cast<const float*>(call.rows(bias).data),
+                                    {weight.stride(0), weight.stride(1)},
+                                    x.size(0),
+                                    int(out.size(1)),
+                                    int(x.size(1))};
+  call.in_parallel(cpu::kernels().long_product, problem, problem.items(), problem.depth);
+}
+
 // out = x @ weight^T + bias, for matrices.
 void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias) {
+  if (suits_long_product(call, x, weight)) return long_product(call, out, x, weight, bias);
   if (bias || !suits_short_product(call, x, weight)) return library_product(call, out, x, transposed(weight), bias);
   const cpu::ShortProduct problem = {call.rows(x), call.rows(weight), call.rows(out), int(x.size(0)), int(x.size(1))};
   call.in_parallel(cpu::kernels().short_product, problem, out.size(1), problem.depth);

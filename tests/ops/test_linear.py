@@ -35,6 +35,7 @@ SIZES = [
     (65, 64, 128),
     (129, 136, 136),
     (257, 72, 264),
+    (131, 1100, 301),
     (5, 33, 7),
     (9, 64, 30522),
     (70000, 8, 16),
@@ -52,6 +53,7 @@ def test_sizes(make, device, rows, inputs, outputs, transposed):
     x, weight, up = make(rows, inputs), *(layout(weights(make, outputs, inputs)) for _ in range(2))
     check_op("linear", x, weight, make(outputs), activation="gelu", residual=make(rows, outputs))
     check_op("linear", x, weight, make(outputs), activation="gelu")
+    check_op("linear", x, weight, make(outputs))
     check_op("gated_linear", x, weight, up)
 
 
@@ -66,7 +68,7 @@ def test_a_single_vector(make):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides(make, layout):
-    plain = [make(3, 20, 64), weights(make, 72, 64), make(72), make(3, 20, 72), weights(make, 72, 64)]
+    plain = [make(3, 23, 64), weights(make, 72, 64), make(72), make(3, 23, 72), weights(make, 72, 64)]
     for changed in range(len(plain)):
         x, weight, bias, residual, up = (LAYOUTS[layout](t) if i == changed else t for i, t in enumerate(plain))
         check_op("linear", x, weight, bias, activation="gelu", residual=residual)

@@ -138,3 +138,15 @@ def test_siblings_with_a_write_between_them_stay_apart(inputs, device):
     x, *rest = (each.to(torch.float32 if device == "cpu" else torch.float16) for each in inputs)
     check(siblings, x[0], *rest, linear=1)
     assert len(check(together, x[0], *rest, linear=1).calls("_sibling_linear")) == 1
+
+
+@pytest.mark.parametrize(
+    ("slow_library", "rows", "width", "taken"),
+    [(True, 70, 256, 1), (False, 70, 256, 0), (True, 3, 256, 0), (True, 70, 64, 0)],
+)
+def test_a_large_plain_product_is_ours_where_the_cpus_library_is_slow(monkeypatch, slow_library, rows, width, taken):
+    monkeypatch.setattr("fusedops._native.cpu_takes_long_products", lambda: slow_library)
+    make = partial(random, device="cpu", dtype=torch.float32)
+    inputs = make(rows, width), make(width, width, scale=0.06), make(width)
+    graph = check(lambda x, weight, bias: F.gelu(F.linear(torch.addmm(bias, x, weight), weight)), *inputs, linear=1)
+    assert len(graph.calls("_linear")) == 1 + taken

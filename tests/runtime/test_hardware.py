@@ -14,7 +14,7 @@ from fusedops.patterns import edit
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
 SELECTIONS = {
-    "values": "12-1100 or 16_bit or value_by_value or infinity or softcap or constant_row",
+    "values": "12-1100 or 131-1100 or 16_bit or value_by_value or infinity or softcap or constant_row",
     "properties": "test_properties or (fp32 and (recovered_mask or test_activations or test_reductions))",
 }
 ROOT = Path(__file__).parents[2]

@@ -60,6 +60,19 @@ def test_skip_padding(device, name):
     assert backend.report.packed == LAYERS
 
 
+def test_skip_padding_on_long_sequences_under_a_window(device):
+    model, _ = labelled("mistral", device, torch.bfloat16)
+    ids = torch.randint(100, (3, 300), device=device)
+    mask = torch.arange(300, device=device) < torch.tensor([[300], [131], [200]], device=device)
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": mask.long(),
+        "labels": ids.masked_fill(~mask, -100),
+        "use_cache": False,
+    }
+    assert check(model, inputs, with_head("mistral"), skip_padding=True).report.packed == LAYERS
+
+
 @pytest.mark.parametrize(("name", "only_the_loss"), [("bert", False), ("llama", True)])
 def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
     model, inputs = labelled(name, device)
@@ -76,6 +89,16 @@ def test_plain_products_are_ours_on_hopper(device, name, monkeypatch):
     backend = Rewritten(skip_padding=True)
     assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
     assert len(backend.calls("linear") + backend.calls("addmm")) == 1  # the head, whose 100 outputs are not aligned
+
+
+@pytest.mark.parametrize(("device", "name"), [("cpu", "bert"), ("cpu", "gpt2")])
+def test_plain_products_are_ours_where_the_cpus_library_is_slow(device, name, monkeypatch):
+    monkeypatch.setattr("fusedops._native.cpu_takes_long_products", lambda: True)
+    monkeypatch.setattr("fusedops.patterns.plain_linear.LARGE_WEIGHT", 0)
+    model, inputs = labelled(name, device)
+    backend = Rewritten()
+    assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
+    assert not backend.calls("linear") + backend.calls("addmm")
 
 
 def test_an_attention_that_stays_padded_beside_packed_ones_keeps_its_gradients(device):
