@@ -61,7 +61,8 @@ const Kernels& kernels() {
 bool takes_long_products() {
   static const bool is_named = !wanted_build().empty();
 #ifdef __x86_64__
-  if (&kernels() == &avx512::kKernels && __builtin_cpu_is("amd")) return true;
+  // A wrong name is left for the ops to refuse, since the rewrite would take the error for a fault of its own.
+  if (!is_named) return &kernels() == &avx512::kKernels && __builtin_cpu_is("amd");
 #endif
   return is_named;
 }

@@ -34,9 +34,16 @@ def test_narrower_instruction_sets(name, selection):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
-def test_an_unknown_instruction_set_is_refused():
-    result = python("-c", "import torch, fusedops; fusedops.rms_norm(torch.ones(4), None)", FUSEDOPS_CPU="mmx")
-    assert "FUSEDOPS_CPU is 'mmx', but this processor runs portable" in result.stderr
+CALLS = {
+    "direct": "fusedops.rms_norm(torch.ones(4), None)",
+    "compiled": "torch.compile(Sequential(LayerNorm(256), Linear(256, 256)), backend='fusedops')(torch.ones(70, 256))",
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_an_unknown_instruction_set_is_refused(call):
+    result = python("-c", f"import torch, fusedops; from torch.nn import *; {call}", FUSEDOPS_CPU="mmx")
+    assert result.returncode and "FUSEDOPS_CPU is 'mmx', but this processor runs portable" in result.stderr
 
 
 def test_cards_before_turing_are_refused():
