@@ -22,11 +22,8 @@ def speedups(result: Mapping[str, Any]) -> Iterator[tuple[str, float, str]]:
         peers = [name for name in times if not is_ours(name) and not (has_own_bar and name == "reduce-overhead")]
         if peers:
             best = min(peers, key=times.get)
-            yield (
-                result["case"] + ours.replace("fusedops-", ", ").replace("fusedops", ""),
-                times[best] / times[ours],
-                best,
-            )
+            label = result["case"] + ours.replace("fusedops-", ", ").replace("fusedops", "")
+            yield label + (", no CUDA graphs" if has_own_bar else ""), times[best] / times[ours], best
 
 
 def draw(bars: list[tuple[str, float, str]], device: str) -> str:

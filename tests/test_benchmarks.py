@@ -23,7 +23,7 @@ def test_a_wrong_kernel_fails_its_case(monkeypatch, factor, accurate):
 def test_each_bar_is_over_the_fastest_comparable_setting():
     times = {"eager": 9, "inductor": 6, "reduce-overhead": 3, "fusedops": 4, "fusedops-reduce-overhead": 1}
     bars = list(chart.speedups({"case": "bert", "times": times}))
-    assert bars == [("bert", 1.5, "inductor"), ("bert, reduce-overhead", 3, "reduce-overhead")]
+    assert bars == [("bert, no CUDA graphs", 1.5, "inductor"), ("bert, reduce-overhead", 3, "reduce-overhead")]
 
 
 def test_the_readmes_chart_is_that_of_the_stored_figures():
