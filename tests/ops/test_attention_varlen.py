@@ -59,6 +59,8 @@ def test_more_than_65535_sequences(packed):
     samples = [x.view(70000, 1, 3, 8) for x in inputs[:3]]
     out = fusedops.attention_varlen(*inputs).view_as(samples[0])
     assert_accurate(out, reference.attention(*samples), reference.attention(*widen(samples)))
+    if inputs[-1] == 3:  # a loose bound takes another kernel, which rounds differently
+        assert torch.equal(out, check_op("attention", *samples))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

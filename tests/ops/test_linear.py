@@ -67,8 +67,9 @@ def test_a_single_vector(make):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides(make, layout):
-    plain = [make(3, 23, 64), weights(make, 72, 64), make(72), make(3, 23, 72), weights(make, 72, 64)]
+@pytest.mark.parametrize("length", [20, 23])  # the CPU's short product, and its long one
+def test_strides(make, layout, length):
+    plain = [make(3, length, 64), weights(make, 72, 64), make(72), make(3, length, 72), weights(make, 72, 64)]
     for changed in range(len(plain)):
         x, weight, bias, residual, up = (LAYOUTS[layout](t) if i == changed else t for i, t in enumerate(plain))
         check_op("linear", x, weight, bias, activation="gelu", residual=residual)
