@@ -98,11 +98,12 @@ Variant counter_variant() { return {kCounter, 1, 0, {}}; }
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card) {
   constexpr int kLong = 1 << 20;
   std::vector<Variant> variants;
-  if (card.has_wgmma() && problem.q.dtype != Dtype::kFloat32) variants.push_back(counter_variant());
+  if (may_run_on_wgmma(problem, card)) variants.push_back(counter_variant());
   problem.batch = 1;
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
-  for (const int length : {1, 29, 30, 61, 62, 253, 254, kLong - 1, kLong}) {
+  for (const int length :
+       {1, kTinySide - 3, kTinySide - 2, kSmallSide - 3, kSmallSide - 2, 253, 254, kLong - 1, kLong}) {
     problem.queries = length;
     problem.keys = problem.longest = length + 2;
     for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);

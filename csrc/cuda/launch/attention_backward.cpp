@@ -136,7 +136,7 @@ std::vector<Variant> relatives_of(AttentionGradients gradients, const Card& card
   std::vector<Variant> variants = attention_backward_variants(gradients, card);
   AttentionProblem& problem = gradients.forward;
   problem.batch = 1;
-  for (const int length : {32, 1 << 20}) {
+  for (const int length : {kTinySide, 1 << 20}) {
     problem.queries = problem.keys = problem.longest = length;
     for (const Variant& variant : attention_backward_variants(gradients, card)) variants.push_back(variant);
   }

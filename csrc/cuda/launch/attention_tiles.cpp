@@ -16,7 +16,7 @@ int short_side(const AttentionProblem& problem) {
     int side, head_dim, packed_mean;
   };
   const int tokens = greater(problem.queries, problem.keys);
-  for (const Limit limit : {Limit{32, kMaxHeadDim, 56}, Limit{64, 64, 80}, Limit{64, 32, 128}}) {
+  for (const Limit limit : {Limit{kTinySide, kMaxHeadDim, 56}, Limit{kSmallSide, 64, 80}, Limit{kSmallSide, 32, 128}}) {
     const bool is_short = problem.is_packed()
                               ? problem.longest <= kLongestPacked && tokens <= Index(limit.packed_mean) * problem.batch
                               : tokens <= limit.side;

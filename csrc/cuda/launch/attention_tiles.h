@@ -9,11 +9,17 @@ struct AttentionTile {
   int queries, keys;
 };
 
+constexpr int kTinySide = 32, kSmallSide = 64;
+
 // The side of a small square tile, if the sequences are short enough for one, and otherwise zero.
 int short_side(const AttentionProblem& problem);
 
+inline bool may_run_on_wgmma(const AttentionProblem& problem, const Card& card) {
+  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32;
+}
+
 inline bool runs_on_wgmma(const AttentionProblem& problem, const Card& card) {
-  return card.has_wgmma() && problem.q.dtype != Dtype::kFloat32 && short_side(problem) == 0;
+  return may_run_on_wgmma(problem, card) && short_side(problem) == 0;
 }
 
 inline int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 32) * 32; }
