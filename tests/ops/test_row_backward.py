@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops
 from tests import reference
-from tests.accuracy import assert_accurate, check_gradients, gradients
+from tests.accuracy import assert_accurate, check_gradients, gradients, widen
 from tests.ops.samples import DIFFERENTIABLE, samples
 from tests.tensors import LAYOUTS, random
 
@@ -130,12 +130,17 @@ def test_frozen_weights_cost_no_product_and_keep_no_input():
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_each_input_alone_gets_the_same_gradient(device, name):
-    sample = samples(device)[name]
+    """What needs a gradient may choose the forward's kernel, and so its last bit. All get one outer gradient."""
+    sample, plain = samples(device)[name], getattr(reference, name)
     floats = [key for key, x in sample.items() if torch.is_tensor(x) and x.is_floating_point()]
+    pytorch, exact = plain(**sample), plain(**widen(sample))
+    outer = [torch.randn_like(y) for y in tree_leaves(pytorch)]
 
     def gradients_of(keys):
         own = sample | {key: sample[key].detach().requires_grad_() for key in keys}
-        total = sum(y.float().sin().sum() for y in tree_leaves(getattr(fusedops, name)(**own)))
+        results = tree_leaves(getattr(fusedops, name)(**own))
+        assert_accurate(results, pytorch, exact)
+        total = sum((y.float() * dy).sum() for y, dy in zip(results, outer, strict=True))
         return torch.autograd.grad(total, [own[key] for key in keys])
 
     torch.testing.assert_close([gradients_of([key])[0] for key in floats], list(gradients_of(floats)))
