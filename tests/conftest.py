@@ -28,6 +28,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def default_precision():
+    """A `Trainer` that compiles on a GPU turns TF32 on for the process, which would loosen every later fp32 check."""
+    with torch.backends.flags():
+        yield
+    torch.backends.cuda.matmul.allow_tf32 = False  # torch keeps an older and a newer setting, which must agree
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
 @pytest.fixture
 def reports(monkeypatch):
     """The report of each graph that is compiled from now on, through any door."""

@@ -132,11 +132,11 @@ def test_autocast_lowers_the_type(device):
 
 
 @pytest.mark.gpu
-def test_fp32_follows_the_tf32_setting(monkeypatch):
+def test_fp32_follows_the_tf32_setting():
     x, weight = torch.randn(2, 512, 512, device="cuda")
     errors = []
     for allowed in (False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        torch.backends.cuda.matmul.allow_tf32 = allowed
         errors.append(
             (fusedops.linear(x, weight, activation="relu") - (x.double() @ weight.double().T).relu()).abs().max()
         )
