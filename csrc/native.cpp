@@ -46,6 +46,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Compiler>(module, "Compiler")
       .def(py::init<const std::string&>())
+      .def_static("of_torch", &Compiler::of_torch, py::return_value_policy::reference)
       .def_property_readonly("version", &Compiler::version)
       .def("target_for", &Compiler::target_for)
       .def(

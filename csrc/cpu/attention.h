@@ -39,7 +39,7 @@ class QueryPanel : ScorePanel {
     for (int query = 0; query < count_; ++query) {
       if (query % kLanes == 0) results_by_query(rows, query / kLanes);
       float* row = rows[query % kLanes];
-      if (lane(sum_, query) == 0.f && problem.empty_rows.dtype != Dtype::kNone) {
+      if (lane(sum_, query) == 0.f && problem.empty_rows.dtype != Dtype::kNone && head_.sample < problem.batch) {
         widen(row, problem.empty_rows.data, Dtype::kFloat32, problem.empty_rows.offset(head_.sample, head_.kv_head),
               problem.head_dim);
       }

@@ -41,7 +41,8 @@ Tensor general_attention(Tensor q, Tensor k, Tensor v, std::optional<double> sca
 Tensor packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, int64_t padded_length,
                         std::optional<double> scale, double softcap, std::optional<int64_t> lowest_offset,
                         std::optional<int64_t> highest_offset, OptionalTensor plan_bits, OptionalTensor plan_blocks,
-                        OptionalTensor bias, OptionalTensor second_bias, double dropout_p, OptionalTensor seed) {
+                        OptionalTensor bias, OptionalTensor second_bias, double dropout_p, OptionalTensor seed,
+                        OptionalTensor empty_rows) {
   Attention op("_packed_attention", q, k, v, /*packed=*/true);
   op.set_scores(scale, softcap, dropout_p, seed);
   op.set_packing({{"offsets", offsets}, {"positions", positions}}, padded_length);
@@ -49,6 +50,7 @@ Tensor packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor pos
   op.set_plan({{"plan_bits", plan_bits}, {"plan_blocks", plan_blocks}});
   op.add_bias({"bias", bias});
   op.add_bias({"second_bias", second_bias});
+  op.set_empty_rows({"empty_rows", empty_rows});
   return op.run();
 }
 
@@ -79,11 +81,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "Tensor? empty_rows, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
 
   // For skip_padding: _attention over the rows kept from a padded batch, as [rows, heads, dim]. The band and the plan
-  // count packed rows. The biases keep their padded shape.
+  // count packed rows. The biases and `empty_rows` keep their padded shapes.
   library.def(
       "_packed_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor positions, SymInt padded_length, "
       "float? scale, float softcap, SymInt? lowest_offset, SymInt? highest_offset, Tensor? plan_bits, "
-      "Tensor? plan_blocks, Tensor? bias, Tensor? second_bias, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
+      "Tensor? plan_blocks, Tensor? bias, Tensor? second_bias, float dropout_p=0.0, Tensor? seed=None, "
+      "Tensor? empty_rows=None) -> Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

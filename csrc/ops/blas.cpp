@@ -21,10 +21,17 @@ const Products& products_for(const Call& call) {
   return gpu;
 }
 
+// cuBLAS serves dense matrices of any size, but some of its kernels overflow 32 bits on rows that lie far apart.
+Operand addressable(const Call& call, const Operand& x) {
+  constexpr Index kReach = Index(1) << 31;  // bytes
+  return x.span() * size_of(x.dtype) >= kReach && x.span() > x.sizes.elements() ? call.dense_copy(x) : x;
+}
+
 }  // namespace
 
-void library_product(const Call& call, const Operand& out, const Operand& a, const Operand& b, const Operand& c,
+void library_product(const Call& call, const Operand& out, const Operand& left, const Operand& right, const Operand& c,
                      double alpha, double beta) {
+  const Operand a = addressable(call, left), b = addressable(call, right);
   const Products& products = products_for(call);
   const bool batched = out.rank() == 3;
   if (!c && alpha == 1.0) {

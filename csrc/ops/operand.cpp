@@ -32,6 +32,25 @@ Operand::Operand(const char* name, const Tensor& value)
   const auto own_sizes = value.sizes(), own_strides = value.strides();
   sizes = Shape(own_sizes.begin(), own_sizes.end());
   strides = Shape(own_strides.begin(), own_strides.end());
+
+  // FSDP and offloading leave a weight with its shape and no memory.
+  int64_t held = 0, offset = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle(), &held));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(handle(), &offset));
+  const Index needed = span() == 0 ? 0 : (offset + span()) * Index(value.element_size());
+  if (held < needed) {
+    throw std::invalid_argument(std::string("fusedops: ") + name + " needs " + std::to_string(needed) +
+                                " bytes, but its storage holds " + std::to_string(held) + ": it was freed or resized");
+  }
+}
+
+Index Operand::span() const {
+  Index span = 1;
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (sizes[axis] == 0) return 0;
+    span += (sizes[axis] - 1) * strides[axis];
+  }
+  return span;
 }
 
 bool Operand::broadcasts_to(const Shape& shape) const {

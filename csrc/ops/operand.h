@@ -38,6 +38,9 @@ struct Operand {
   Index stride(int axis) const { return strides[axis < 0 ? axis + rank() : axis]; }
   bool last_axis_is_dense() const { return size(-1) <= 1 || stride(-1) == 1; }
 
+  // The elements from its first to its last.
+  Index span() const;
+
   bool broadcasts_to(const Shape& shape) const;
   Operand broadcast(const Shape& shape) const;
   Operand view(const Shape& new_sizes, const Shape& new_strides, Index offset = 0) const;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.ops.backward.autograd import first_derivative, needs_gradient, refuse_transforms
-from fusedops.ops.backward.linear import as_matrix
+from fusedops.ops.backward.linear import addressable, as_matrix
 from fusedops.ops.registry import TYPE_NUMBERS, fake, library, lower_precision_under_autocast, ops, require_one_device
 from fusedops.ops.sharding import call_on_shards, has_shards
 
@@ -103,6 +103,10 @@ def _in_chunks(
     *wanted: bool,
 ) -> tuple[Tensor, ...]:
     _check(x, weight, target, bias, row_weights)
+    for name, tensor in {"x": x, "weight": weight, "bias": bias, "target": target, "row_weights": row_weights}.items():
+        is_freed = tensor is not None and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+        _require(not is_freed, f"{name} has no storage: it was freed or resized")
+    x, weight = addressable(x), addressable(weight)
     losses, dx, d_weight, d_bias = _empty_results(x, weight, bias, target, ignore_index, row_weights, *wanted)
     for_x, for_weight, for_bias = (*wanted, False, False, False)[:3]
     classes = len(weight)

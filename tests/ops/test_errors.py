@@ -93,6 +93,24 @@ def test_no_spoiled_tensor_gets_through(device, name, spoil):
             op(name)(**sample | {key: spoil(sample[key])})
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_storage_that_was_freed(device, name):
+    """As FSDP and offloading leave a weight. The loss reads its x and its targets through torch's own ops first."""
+    sample = samples(device)[name]
+    for key in {"weight", "bias"} & sample.keys() if name == "linear_cross_entropy" else tensor_names(sample):
+        freed = sample[key].clone()
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="freed or resized" if name[0] == "_" else f": {key} .* freed or resized"):
+            op(name)(**sample | {key: freed})
+
+
+def test_storage_that_was_cut_short():
+    gain = torch.ones(32)[16:]
+    gain.untyped_storage().resize_(64)
+    with pytest.raises(ValueError, match="weight needs 128 bytes, but its storage holds 64"):
+        fusedops.layer_norm(torch.ones(3, 16), gain)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "_attention_plan"])
 def test_tensors_on_different_devices(name):

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.cuda.green_contexts
 
 import fusedops
 from tests import reference
-from tests.accuracy import assert_accurate, check_op, widen
+from tests.accuracy import assert_accurate, check_gradients, check_op, widen
 from tests.ops.samples import DIFFERENTIABLE, samples
 from tests.tensors import offsets
 
@@ -35,6 +36,47 @@ def test_a_side_stream(name):
         actual = getattr(fusedops, name)(**sample)
     torch.cuda.synchronize()
     assert_same(actual, expected)
+
+
+@pytest.fixture(scope="module")
+def green():
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+
+
+def run_behind_a_copy(green, call, x):
+    """The first round also loads kernels, which may synchronise."""
+    kept = x.clone()
+    for _ in range(2):
+        x.zero_()
+        torch.cuda.synchronize()
+        green.set_context()
+        try:
+            torch.cuda._sleep(20_000_000)
+            x.copy_(kept)
+            result = call()
+            torch.cuda.current_stream().synchronize()
+        finally:
+            green.pop_context()
+        torch.cuda.synchronize()
+    return result
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_green_context(name, green):
+    sample, call = samples("cuda")[name], getattr(fusedops, name)
+    actual = run_behind_a_copy(green, lambda: call(**sample), next(iter(sample.values())))
+    torch.testing.assert_close(actual, call(**sample))  # the library picks its kernels by the number of SMs
+
+
+def test_clusters_and_persistent_kernels_fit_a_green_context(green):
+    x, weight, cache = half(8192, 512), half(2048, 512) / 23, half(1, 1, 2048, 64)
+    heads = x.view(1, 8, -1, 64)
+
+    def call():
+        decoded = fusedops.attention(heads[:, :, :1], cache, cache)
+        return fusedops.linear(x, weight, activation="gelu"), fusedops.attention(heads, heads, heads), decoded
+
+    torch.testing.assert_close(run_behind_a_copy(green, call, x), call())
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -105,6 +147,18 @@ class TestLarge:
             assert_accurate(
                 ours, *(reference.linear(*inputs, None, "relu") for inputs in ((tail, layer), widen((tail, layer))))
             )
+
+    @pytest.mark.parametrize("outputs", [64, 63])
+    @pytest.mark.parametrize("name", ["linear", "gated_linear", "matmul", "linear_cross_entropy"])
+    @pytest.mark.parametrize("spread", ["x", "weight"])
+    def test_rows_that_lie_far_apart(self, name, outputs, spread):
+        x, weight = half(3, 64), half(outputs, 64) / 8
+        dense = {"x": x, "weight": weight}[spread]
+        stride = 2**31 // (len(dense) - 1) // 8 * 8 + 8 * (spread == "weight")
+        apart = dense.new_empty(stride * len(dense)).as_strided(dense.shape, (stride, 1)).copy_(dense)
+        x, weight = (apart, weight) if spread == "x" else (x, apart)
+        rest = {"linear": [weight], "gated_linear": [weight, weight], "matmul": [weight.T[None]]}
+        check_gradients(name, x, *rest.get(name, [weight, torch.tensor([0, 5, 9], device="cuda")]))
 
     def test_memory_grows_linearly_to_131072_causal_tokens(self):
         q, k, v = half(3, 1, 4, 131072, 128)

@@ -40,6 +40,7 @@ def variants(capability, kernel):
     return [variant for variant in catalog if variant.name.split()[0] == f"fusedops_{kernel}"]
 
 
+@pytest.mark.slow_unless(r"(75-\w+|80-attention_ampere|90-(?!\w+_ampere)\w+)-13")
 @pytest.mark.parametrize("major", WHEELS)
 @pytest.mark.parametrize(
     ("capability", "kernel"),
@@ -63,12 +64,24 @@ def test_the_list_of_kernels_is_complete(capability):
     assert listed == len(_native.catalog(_native.Card.typical(capability)))
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_no_load_can_move_above_the_wait_for_the_previous_kernel(kernel, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path))
+    every = variants(90, kernel)
+    featured = [max(every, key=lambda variant: f"{name}=1" in variant.name) for name in ("kPlanned", "kDropout")]
+    for source in {variant.source(_native.Card.typical(90)) for variant in featured}:
+        ptx = compiler(13).cached_image(source, "compute_90a")
+        assert b"griddepcontrol.wait" in ptx and b"ld.global.nc" not in ptx
+
+
+def test_tegra_targets_serve_only_themselves():
+    wanted = {87: "sm_87", 88: "compute_86", 101: "sm_101", 103: "sm_100", 110: "compute_100"}
+    assert {capability: compiler(12).target_for(capability) for capability in wanted} == wanted
+    assert [compiler(13).target_for(capability) for capability in (110, 111)] == ["sm_110", "compute_103"]
+
+
 def test_a_card_newer_than_the_compiler_gets_the_nearest_target():
-    assert [compiler(12).target_for(capability) for capability in (121, 110, 150)] == [
-        "sm_120",
-        "compute_101",
-        "compute_120",
-    ]
+    assert [compiler(12).target_for(capability) for capability in (121, 150)] == ["sm_120", "compute_120"]
     [variant, *_] = variants(150, "norm")
     assert "warning" not in compiler(12).log(variant.source(_native.Card.typical(150)), "compute_120")
 

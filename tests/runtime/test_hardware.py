@@ -11,6 +11,7 @@ import torch
 
 from fusedops import _native
 from fusedops.patterns import edit
+from tests.runtime.nvrtc import library_path
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
 SELECTIONS = {
@@ -25,6 +26,7 @@ def python(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow_unless("values-avx2")
 @pytest.mark.parametrize("name", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(_native.cpu_instruction_set())])
 @pytest.mark.parametrize("selection", SELECTIONS.values(), ids=SELECTIONS)
 def test_narrower_instruction_sets(name, selection):
@@ -58,9 +60,39 @@ def test_turing_runs_attention_in_fp16_only():
         assert turing.attention_obstacle(dtype).startswith(dtype) and ampere.attention_obstacle(dtype) is None
 
 
+def stand_in(library, source="", needs=()):
+    command = ["c++", "-shared", "-fPIC", f"-Wl,-soname,{library.name},--no-as-needed", *needs, "-xc++", "-"]
+    subprocess.run([*command, "-Wl,-rpath,$ORIGIN", "-o", library], input=source, text=True, check=True)
+    return library
+
+
+@pytest.mark.parametrize("major", [int(torch.version.cuda[:2])] if torch.version.cuda else [12, 13])
+def test_nvrtc_follows_torch_whatever_other_runtime_is_loaded(tmp_path, major):
+    def runtime(major):
+        source = f'extern "C" int cudaRuntimeGetVersion(int* version) {{ *version = {major}000; return 0; }}'
+        return stand_in(tmp_path / f"libcudart.so.{major}", source)
+
+    loaded = [runtime(25 - major)]
+    if not torch.version.cuda:
+        (tmp_path / f"libnvrtc.so.{major}").symlink_to(library_path(major))
+        loaded.append(stand_in(tmp_path / "libtorch_cuda.so", needs=[runtime(major)]))
+    loads = "".join(f"ctypes.CDLL('{library}', ctypes.RTLD_GLOBAL); " for library in loaded)
+    result = python("-c", f"import ctypes, fusedops; {loads}print(fusedops._native.Compiler.of_torch().version)")
+    assert result.stdout.startswith(f"{major}."), result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "kib"), [("sm75", 64), ("sm80", 163), ("sm86", 99)])
+def test_a_card_is_held_to_an_older_ones_limits(name, kib):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a card that is past all of them")
+    program = "import fusedops; card = fusedops._native.Card.of_device(0); print(card.arch, card.shared_bytes)"
+    held = min(kib * 1024, torch.cuda.get_device_properties().shared_memory_per_block_optin)
+    assert python("-c", program, FUSEDOPS_ARCH=name).stdout == f"{name[2:]} {held}\n"
+
+
 def test_a_rocm_build_is_refused(tmp_path):
-    library = tmp_path / "libtorch_hip.so"
-    subprocess.run(["c++", "-shared", "-xc++", os.devnull, f"-Wl,-soname,{library.name}", "-o", library], check=True)
+    library = stand_in(tmp_path / "libtorch_hip.so")
     result = python("-c", f"import ctypes, fusedops; ctypes.CDLL('{library}'); fusedops._native.Card.of_device(0)")
     assert "this torch is a ROCm build" in result.stderr
 

@@ -18,8 +18,8 @@ Card restricted(Card card) {
   const char* setting = std::getenv("FUSEDOPS_ARCH");
   const std::string name = setting ? setting : "";
   if (name.empty()) return card;
-  if (name != "sm75" && name != "sm80") {
-    throw std::runtime_error("fusedops: FUSEDOPS_ARCH is '" + name + "', but must be sm75, sm80 or unset");
+  if (name != "sm75" && name != "sm80" && name != "sm86") {
+    throw std::runtime_error("fusedops: FUSEDOPS_ARCH is '" + name + "', but must be sm75, sm80, sm86 or unset");
   }
   const Card older = Card::typical(std::stoi(name.substr(2)));
   card.arch = std::min(card.arch, older.arch);

@@ -2,6 +2,7 @@
 
 #include <link.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "common/library.h"
@@ -19,21 +20,27 @@ fs::path path_of(void* library) {
   return map->l_name;
 }
 
-// NVIDIA's wheels put NVRTC beside the CUDA runtime (13) or in a sibling package (12). Other installs leave it to the
-// system's loader.
+// torch's own CUDA runtime is the one among its library's dependencies: the process may hold another. NVIDIA's wheels
+// put NVRTC beside that runtime (13) or in a sibling package (12). Other installs leave it to the system's loader.
 std::string find_nvrtc() {
-  for (const std::string major : {"13", "12"}) {
-    void* runtime = loaded_library(("libcudart.so." + major).c_str());
-    if (runtime == nullptr) continue;
-    const std::string name = "libnvrtc.so." + major;
-    const fs::path folder = path_of(runtime).parent_path();
-    for (const fs::path& candidate : {folder / name, folder / "../../cuda_nvrtc/lib" / name}) {
-      if (fs::exists(candidate)) return candidate;
-    }
-    return name;
+  void* torch = loaded_library("libtorch_cuda.so");
+  const auto get_version = reinterpret_cast<int (*)(int*)>(torch ? dlsym(torch, "cudaRuntimeGetVersion") : nullptr);
+  int version = 0;
+  Dl_info runtime = {};
+  if (get_version == nullptr || get_version(&version) != 0 || version < 12000 ||
+      !dladdr(reinterpret_cast<void*>(get_version), &runtime)) {
+    throw std::runtime_error("fusedops: the GPU kernels need NVRTC, and a torch for CUDA 12 or later that brings it");
   }
-  throw std::runtime_error("fusedops: the GPU kernels need NVRTC, and a torch built for CUDA 12 or 13 that brings it");
+  const std::string name = "libnvrtc.so." + std::to_string(version / 1000);
+  const fs::path folder = fs::path(runtime.dli_fname).parent_path();
+  for (const fs::path& candidate : {folder / name, folder / "../../cuda_nvrtc/lib" / name}) {
+    if (fs::exists(candidate)) return candidate;
+  }
+  return name;
 }
+
+// Orin, its sibling, and Thor under both of its numbers.
+bool is_tegra(int capability) { return capability == 87 || capability == 88 || capability == 101 || capability == 110; }
 
 void* open_nvrtc(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_LAZY);
@@ -91,13 +98,14 @@ const Compiler& Compiler::of_torch() {
 std::string Compiler::target_for(int capability) const {
   int nearest = 0;
   for (const int known : capabilities_) {
-    if (known <= capability && known > nearest) nearest = known;
+    if (known == capability || (known < capability && !is_tegra(known))) nearest = std::max(nearest, known);
   }
   if (nearest == 0) {
     throw std::runtime_error("fusedops: NVRTC " + version_ + " cannot compile for sm_" + std::to_string(capability));
   }
-  // A cubin runs within its major version. Past that, the driver compiles PTX.
-  if (nearest / 10 != capability / 10) return "compute_" + std::to_string(nearest);
+  // A cubin runs within its major version, but on Tegra only where it was built for. Otherwise the driver compiles PTX.
+  const bool has_cubin = is_tegra(capability) ? nearest == capability : nearest / 10 == capability / 10;
+  if (!has_cubin) return "compute_" + std::to_string(nearest);
   return "sm_" + std::to_string(nearest) + (capability == 90 ? "a" : "");
 }
 

@@ -9,8 +9,8 @@
 namespace fusedops::cuda {
 
 using Context = struct OpaqueContext*;
-using Module = struct OpaqueModule*;
-using Function = struct OpaqueFunction*;
+using Library = struct OpaqueLibrary*;
+using Function = struct OpaqueKernel*;  // a CUkernel, which unlike a CUfunction is tied to no context
 
 struct LaunchAttribute {
   int id;
@@ -40,9 +40,11 @@ struct Driver {
   int (*current_context)(Context*) = Symbol(library, "cuCtxGetCurrent");
   int (*push_context)(Context) = Symbol(library, "cuCtxPushCurrent_v2");
   int (*pop_context)(Context*) = Symbol(library, "cuCtxPopCurrent_v2");
-  int (*load_module)(Module*, const void*) = Symbol(library, "cuModuleLoadData");
-  int (*get_function)(Function*, Module, const char*) = Symbol(library, "cuModuleGetFunction");
-  int (*set_attribute)(Function, int, int) = Symbol(library, "cuFuncSetAttribute");
+  int (*context_device)(int*) = Symbol(library, "cuCtxGetDevice");
+  int (*load_library)(Library*, const void*, int*, void**, unsigned, int*, void**,
+                      unsigned) = Symbol(library, "cuLibraryLoadData");
+  int (*get_function)(Function*, Library, const char*) = Symbol(library, "cuLibraryGetKernel");
+  int (*set_attribute)(int, int, Function, int) = Symbol(library, "cuKernelSetAttribute");
   int (*launch)(const LaunchConfig*, Function, void**, void**) = Symbol(library, "cuLaunchKernelEx");
   int (*encode_tensor_map)(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                            const uint32_t*, int, int, int, int) = Symbol(library, "cuTensorMapEncodeTiled");

@@ -11,11 +11,12 @@
 
 namespace fusedops::cuda {
 
-// A device's context and the kernels loaded into it. Both last as long as the process.
+// A device's primary context and the kernels loaded for it. Both last as long as the process.
 struct Device {
   using Key = std::pair<const Kernel*, std::array<int, Variant::kMaxSettings + 1>>;
 
-  Context context = nullptr;
+  int handle = 0;
+  Context primary = nullptr;
   std::mutex mutex;
   std::map<Key, Function> functions;
 
@@ -24,13 +25,22 @@ struct Device {
     static auto& devices = *new std::map<int, Device>;
     const std::lock_guard lock(mutex);
     Device& device = devices[index];
-    if (device.context == nullptr) {
+    if (device.primary == nullptr) {
       const Driver& driver = Driver::get();
-      int handle = 0;
-      driver.check(driver.get_device(&handle, index), "finding the device");
-      driver.check(driver.retain_primary_context(&device.context, handle), "opening the device");
+      driver.check(driver.get_device(&device.handle, index), "finding the device");
+      driver.check(driver.retain_primary_context(&device.primary, device.handle), "opening the device");
     }
     return device;
+  }
+
+  bool has_current_context() const {
+    const Driver& driver = Driver::get();
+    Context current = nullptr;
+    driver.check(driver.current_context(&current), "finding the current device");
+    if (current == nullptr || current == primary) return current != nullptr;
+    int owner = 0;
+    driver.check(driver.context_device(&owner), "finding the current device");
+    return owner == handle;
   }
 
   static Key key_of(const Variant& variant) {
@@ -49,23 +59,23 @@ struct Device {
   void add(const Variant& variant, const std::string& image) {
     const Driver& driver = Driver::get();
     const char* entry = variant.kernel->entry;
-    Module module = nullptr;
+    Library library = nullptr;
     Function function = nullptr;
-    driver.check(driver.load_module(&module, image.c_str()), entry);
-    driver.check(driver.get_function(&function, module, entry), entry);
-    driver.check(driver.set_attribute(function, kFunctionMaxDynamicShared, variant.shared_bytes), entry);
+    driver.check(driver.load_library(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0), entry);
+    driver.check(driver.get_function(&function, library, entry), entry);
+    driver.check(driver.set_attribute(kFunctionMaxDynamicShared, variant.shared_bytes, function, handle), entry);
     const std::lock_guard lock(mutex);
     functions.emplace(key_of(variant), function);
   }
 };
 
 Stream::Stream(int device, void* handle)
-    : card_(Card::of_device(device)), device_(Device::at(device)), handle_(handle) {
+    : card_(Card::of_device(device)),
+      device_(Device::at(device)),
+      handle_(handle),
+      switched_(!device_.has_current_context()) {
   const Driver& driver = Driver::get();
-  Context current = nullptr;
-  driver.check(driver.current_context(&current), "finding the current device");
-  switched_ = current != device_.context;
-  if (switched_) driver.check(driver.push_context(device_.context), "selecting the device");
+  if (switched_) driver.check(driver.push_context(device_.primary), "selecting the device");
 }
 
 Stream::~Stream() {

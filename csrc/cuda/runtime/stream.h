@@ -24,7 +24,8 @@ struct Grid {
   int cluster;
 };
 
-// Makes the device's context current while it lives, so it works from any thread and for any device.
+// Launches in the caller's context, as torch does, so that both are ordered inside a green context too. A thread with
+// no context on this device gets the primary one while this lives.
 class Stream {
  public:
   Stream(int device, void* handle);

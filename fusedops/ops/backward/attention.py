@@ -41,6 +41,15 @@ class Call(NamedTuple):
 TENSORS = Call._fields.index("max_queries")
 
 
+def _sum_over_queries(rows: Tensor, call: Call) -> Tensor:
+    """Gives [batch, heads, 1, dim]."""
+    if call.query_offsets is None:
+        return rows.sum(2, keepdim=True)
+    samples = call.query_offsets.shape[0] - 1
+    owners = (torch.arange(rows.shape[0], device=rows.device)[:, None] >= call.query_offsets[1:]).sum(1)
+    return rows.new_zeros(samples + 1, *rows.shape[1:]).index_add(0, owners, rows)[:samples, :, None]
+
+
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *call: Any) -> Tensor:
@@ -60,8 +69,8 @@ class Attention(torch.autograd.Function):
         for bias, needed in ((call.bias, needs.bias), (call.mask, needs.mask)):
             gradients.append(d_scores.sum_to_size(bias.shape) if needed else None)
         if needs.empty_rows:
-            of_empty = torch.where(log_sums[..., 1:] == -math.inf, d_out.float(), 0).sum(2, keepdim=True)
-            gradients.append(of_empty.unflatten(1, (call.k.shape[1], -1)).sum(2))
+            of_empty = torch.where(log_sums[..., 1:] == -math.inf, d_out.float(), 0)
+            gradients.append(_sum_over_queries(of_empty, call).unflatten(1, (call.k.shape[1], -1)).sum(2))
         return tuple(gradients)
 
 
@@ -92,7 +101,7 @@ def train_attention(*args: Any) -> Tensor:
 
 @twin_of("_packed_attention")
 def train_packed_attention(*args: Any) -> Tensor:
-    return _attend(f"q k v query_offsets positions max_queries {_SCORES} dropout_p seed", args)
+    return _attend(f"q k v query_offsets positions max_queries {_SCORES} dropout_p seed empty_rows", args)
 
 
 def _empty_like(x: Tensor, call: Call) -> Tensor:

@@ -11,12 +11,18 @@ from fusedops.ops.backward.autograd import first_derivative, gradient_of, twin_o
 from fusedops.ops.registry import VECTOR, fake, ops
 
 
+def addressable(x: Tensor) -> Tensor:
+    """A copy, if the rows lie too far apart for the library's products. csrc/ops/blas.cpp has the same rule."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.clone() if isinstance(span, int) and span * x.itemsize >= 2**31 and span > x.numel() else x
+
+
 def as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return addressable(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _input_gradient(gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    terms = [each for dy, weight in zip(gradients, weights, strict=True) for each in (as_matrix(dy), weight)]
+    terms = [each for dy, weight in zip(gradients, weights, strict=True) for each in (as_matrix(dy), addressable(weight))]
     dx = torch.mm(*terms) if len(weights) == 1 else ops._linear_backward.default(*terms)
     return dx.view(*gradients[0].shape[:-1], dx.shape[1])
 
@@ -113,7 +119,7 @@ class Matmul(torch.autograd.Function):
     @staticmethod
     @first_derivative
     def backward(ctx: Any, saved: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, _, _), (alpha, beta, activation) = saved, ctx.options
+        (a, b, dy), (alpha, beta, activation) = map(addressable, (*saved[:2], dy)), ctx.options
         if activation != "none":
             before = ops.matmul.default(*saved, alpha, beta)
             dy = ops._linear_activation_backward.default(dy, before, None, activation, False, False)[0]

@@ -33,7 +33,7 @@ class ScoreRules {
       if constexpr (Config::kTransposed) return gather_plan_bits(problem.plan, matrix, keys.first_key());
       const int word = keys.first_key() / MaskPlan::kBlockKeys * MaskPlan::kBlockWords + lane_in_quad();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) bits.rows[half] = __ldg(problem.plan.bits_of(matrix, query(half)) + word);
+      for (int half = 0; half < 2; ++half) bits.rows[half] = problem.plan.bits_of(matrix, query(half))[word];
     }
     return bits;
   }
@@ -73,7 +73,7 @@ class ScoreRules {
   FUSEDOPS_INLINE Bits kept(const Dropout& dropout, KeyTile keys) const {
     Bits bits = {};
     if constexpr (!Config::kDropout) return bits;
-    const u64 seed = __ldg(dropout.seed);
+    const u64 seed = *dropout.seed;
     const int parity = lane_row() % 2;
 #pragma unroll 2
     for (int column = 0; column < Config::kTileK; column += Dropout::kSquare) {
@@ -135,7 +135,7 @@ class ScoreRules {
   // Transposed, a lane's two keys lie in one word of each query's bits, two bits apart.
   FUSEDOPS_INLINE Bits gather_plan_bits(const MaskPlan& plan, Index matrix, int first_column) const {
     const int word = MaskPlan::word_of(query(0)), bit = MaskPlan::bit_of(query(0));
-    const auto read = [&](int column) { return __ldg(plan.bits_of(matrix, column) + word) >> bit; };
+    const auto read = [&](int column) { return plan.bits_of(matrix, column)[word] >> bit; };
     if (plan.queries == 1) return {{0u - (read(0) & 1), 0u - (read(0) >> 2 & 1)}};
     Bits bits = {};
 #pragma unroll 16

@@ -76,6 +76,7 @@ class OnlineSoftmax {
 
   FUSEDOPS_INLINE static void load_empty_row(const AttentionProblem& problem, const WorkTile& work, int half,
                                              Output& output) {
+    if (Config::kPacked && work.sample == problem.batch) return;  // the rows past the last offset stay zeros
     const float* row = static_cast<const float*>(problem.empty_rows.data) +
                        problem.empty_rows.offset(work.sample, kv_head_of(problem, work.head));
 #pragma unroll
