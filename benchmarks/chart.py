@@ -19,7 +19,7 @@ def speedups(result: Mapping[str, Any]) -> Iterator[tuple[str, float, str]]:
     for ours in filter(is_ours, times):
         graphed = ours.endswith("reduce-overhead")
         has_own_bar = not graphed and "fusedops-reduce-overhead" in times
-        peers = [name for name in times if not is_ours(name) and not (has_own_bar and name == "reduce-overhead")]
+        peers = [name for name in times if not is_ours(name) and not (has_own_bar and name.endswith("reduce-overhead"))]
         if peers:
             best = min(peers, key=times.get)
             label = result["case"] + ours.replace("fusedops-", ", ").replace("fusedops", "")

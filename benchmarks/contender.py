@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 import transformers as hf
+from torch._inductor import config as inductor_config
 
-from benchmarks import runtimes
+from benchmarks import gradients, runtimes
 from benchmarks.timing import gpu_milliseconds_a_token
 from benchmarks.turns import card_to_itself
-from benchmarks.workloads import ALL, NEW_TOKENS, Workload
+from benchmarks.workloads import NEW_TOKENS, Workload
 from fusedops.cli.measure import relative_error, round_milliseconds, token_milliseconds
 
 CHECKED_SAMPLES = 2
@@ -27,6 +28,7 @@ class Setting:
     mode: str = "default"
     attention: str | None = None
     skip_padding: bool = False
+    freezing: bool = False
     loss_only: bool = False  # in training, the compiled function returns no logits
     runtime: Callable[..., Callable[[], Any]] | None = None  # another library's, instead of torch
 
@@ -37,8 +39,11 @@ SETTINGS = {
     "reduce-overhead": Setting(mode="reduce-overhead"),
     "max-autotune": Setting(mode="max-autotune"),
     "flex": Setting(attention="flex_attention"),
+    "flex-reduce-overhead": Setting(mode="reduce-overhead", attention="flex_attention"),
+    "freezing": Setting(freezing=True),
     "inductor-loss-only": Setting(loss_only=True),
     "fusedops": Setting("fusedops"),
+    "fusedops-freezing": Setting("fusedops", freezing=True),
     "fusedops-loss-only": Setting("fusedops", loss_only=True),
     "fusedops-reduce-overhead": Setting("fusedops", "reduce-overhead"),
     "fusedops-skip-padding": Setting("fusedops", skip_padding=True),
@@ -50,7 +55,9 @@ _timer: Callable[[], float]
 _gpu_timer: Callable[[], float] | None = None
 
 
-def prepare(name: str, setting: str, device: torch.device, threads: int, folder: str) -> dict[str, Any]:
+def prepare(
+    name: str, setting: str, workload: Workload, device: torch.device, threads: int, folder: str
+) -> dict[str, Any]:
     """Compiles with empty caches, in a folder that the contenders share.
 
     Returns the first call's seconds, the error against eager in fp32, and more.
@@ -61,12 +68,13 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, folder:
     }
     torch.set_num_threads(threads)
     hf.logging.set_verbosity_error()
-    workload = ALL[name]
+    inductor_config.freezing = SETTINGS[setting].freezing  # Dynamo reads it too, before a compile's options apply
     model, inputs = workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
     step = _make_step(workload, SETTINGS[setting], model, inputs)
     if workload.job == "decode":
         _timer = partial(token_milliseconds, step)
-        _gpu_timer = partial(gpu_milliseconds_a_token, step) if SETTINGS[setting].backend else None
+        if SETTINGS[setting].backend and device.type == "cuda":
+            _gpu_timer = partial(gpu_milliseconds_a_token, step)
     elif workload.job == "train":
         _timer = partial(_training_round, step, model)
     else:
@@ -77,11 +85,14 @@ def prepare(name: str, setting: str, device: torch.device, threads: int, folder:
         step()
         first_call = time.perf_counter() - start
         step()
-        facts = _training_facts(step, model) if workload.job == "train" else {"first_call_seconds": first_call}
+        facts = {"peak_gb": _peak_gb(step, device)} if workload.job == "train" else {"first_call_seconds": first_call}
         result = step()
         _release(model)
     with card_to_itself(f"{folder}/lock"):  # for the copy in fp32
-        facts["error"] = _error(workload, model, inputs, result)
+        if workload.job == "train":
+            facts |= gradients.check(step, model, partial(_in_float32, model), inputs)
+        else:
+            facts["error"] = _error(workload, model, inputs, result)
         _release(model)
     return facts
 
@@ -100,18 +111,12 @@ def _training_round(step: Callable[[], Any], model: Any) -> float:
     return milliseconds
 
 
-def _training_facts(step: Callable[[], Any], model: Any) -> dict[str, Any]:
-    """A step's peak memory, and a sample of the first layer's gradients, which have come through all the others."""
-    if model.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+def _peak_gb(step: Callable[[], Any], device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
     step()
-    peak = torch.cuda.max_memory_allocated() / 1e9 if model.device.type == "cuda" else None
-    first_layer = [x.grad for name, x in model.named_parameters() if ".0." in name]
-    drops = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
-    return {
-        "peak_gb": peak,
-        "gradients": None if drops else torch.cat([x.flatten()[:4096] for x in first_layer]).tolist(),
-    }
+    return torch.cuda.max_memory_allocated() / 1e9
 
 
 def time_round() -> float:
@@ -129,6 +134,7 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
         if setting.backend:
             config = hf.CompileConfig(backend=setting.backend, mode=setting.mode)
+            config._compile_all_devices = True  # or on a CPU every setting would be eager
             options |= {
                 "cache_implementation": "static",
                 "max_cache_len": workload.cache_length,
@@ -152,13 +158,16 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
     return train
 
 
-@torch.no_grad()
-def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
-    """Of the loss; of the last token's logits, for the same prefix; or of the first samples' real tokens."""
+def _in_float32(model: Any) -> Any:
     exact = copy.deepcopy(model).float()
     exact.set_attn_implementation("sdpa" if exact._supports_sdpa else "eager")
-    if workload.job == "train":
-        return relative_error(result, exact(**inputs).loss)
+    return exact
+
+
+@torch.no_grad()
+def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
+    """Of the last token's logits, for the same prefix, or of the first samples' real tokens."""
+    exact = _in_float32(model)
     if workload.job == "decode":
         logits = exact(result.sequences[:CHECKED_SAMPLES, :-1], logits_to_keep=1).logits[:, 0]
         return relative_error(result.logits[-1][:CHECKED_SAMPLES], logits)

@@ -3,23 +3,22 @@
 import multiprocessing
 import os
 import signal
+import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
-from benchmarks import contender
+from benchmarks import contender, gradients
 from benchmarks.result import Result
 from benchmarks.workloads import ALL
-from fusedops.cli.measure import ROUNDS, median_of_turns, relative_error
+from fusedops.cli.measure import ROUNDS, median_of_turns
 
 FP32_ERROR = 1e-5  # eager is its own reference in fp32, so it cannot set the bound there
 DECODING_ROUNDS = 3  # each is already a median over many tokens
-LOSS_ERROR = 2.0**-7  # one step of bf16
 
 
 def run(
@@ -36,14 +35,6 @@ def run(
         )
 
 
-def _gradient_differences(facts: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """From eager's, since a step in fp32 would not fit beside the contenders."""
-    samples = {setting: torch.tensor(fact["gradients"]) for setting, fact in facts.items() if fact.get("gradients")}
-    return {
-        setting: relative_error(sample, samples["eager"]) for setting, sample in samples.items() if "eager" in samples
-    }
-
-
 def _run_together(settings: dict[str, list[str]], device: torch.device, patience: float | None) -> Iterator[Result]:
     with ExitStack() as stack:
         folder, spawn = stack.enter_context(TemporaryDirectory()), multiprocessing.get_context("spawn")
@@ -51,7 +42,8 @@ def _run_together(settings: dict[str, list[str]], device: torch.device, patience
         threads = torch.get_num_threads() if device.type == "cpu" else 1
         processes = {key: worker.submit(os.getpid) for key, worker in workers.items()}
         pending = {
-            key: worker.submit(contender.prepare, *key, device, threads, folder) for key, worker in workers.items()
+            (name, setting): worker.submit(contender.prepare, name, setting, ALL[name], device, threads, folder)
+            for (name, setting), worker in workers.items()
         }
         ready = wait(pending.values(), patience).done
         failures = {
@@ -67,20 +59,26 @@ def _run_together(settings: dict[str, list[str]], device: torch.device, patience
         for name in settings:
             facts = {s: pending[name, s].result() for s in settings[name] if (name, s) not in failures}
             errors = {setting: fact["error"] for setting, fact in facts.items()}
-            rounds = DECODING_ROUNDS if name.startswith("decode") else ROUNDS
-            floor = LOSS_ERROR if name.startswith("train") else FP32_ERROR
+            rounds = DECODING_ROUNDS if ALL[name].job == "decode" else ROUNDS
+            floor = gradients.BF16_STEP if ALL[name].job == "train" else FP32_ERROR
+            timers = {setting: partial(time_round, (name, setting)) for setting in facts}
+            failed = {setting: text for (case, setting), text in failures.items() if case == name}
+            by_kind = {setting: fact["gradient_errors"] for setting, fact in facts.items() if "gradient_errors" in fact}
+            for setting, each in by_kind.items():
+                if fault := gradients.fault(each, by_kind.get("eager", {})):
+                    failed[setting] = fault
             yield Result(
                 suite="models",
                 case=name,
                 unit="ms",
-                times=median_of_turns({setting: partial(time_round, (name, setting)) for setting in facts}, rounds),
+                times=median_of_turns(timers, rounds) if timers else {},
                 errors=errors,
                 allowed_error=2 * errors.get("eager", 0.0) + floor,
                 notes={
                     "first_call_seconds": {setting: fact.get("first_call_seconds") for setting, fact in facts.items()},
                     "peak_gb": {setting: fact.get("peak_gb") for setting, fact in facts.items()},
-                    "gradient_difference": _gradient_differences(facts),
+                    "gradient_error": {s: statistics.median(each.values()) for s, each in by_kind.items() if each},
                     "gpu_ms": {s: workers[name, s].submit(contender.time_on_the_gpu).result() for s in facts},
-                    "failed": {setting: text for (case, setting), text in failures.items() if case == name},
+                    "failed": failed,
                 },
             )

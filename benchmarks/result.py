@@ -1,5 +1,6 @@
 """One timed case, and tables of them."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ REMARKS = {
     "first_call_seconds": "first call, s",
     "gpu_ms": "on the GPU, ms",
     "peak_gb": "peak memory, GB",
-    "gradient_difference": "gradients' difference from eager's",
+    "gradient_error": "gradients' median error",
 }
 
 
@@ -34,16 +35,14 @@ class Result:
     @property
     def accurate(self) -> bool:
         ours = [error for name, error in self.errors.items() if is_ours(name)]
-        crashed = any(map(is_ours, self.notes.get("failed", ())))
-        return bool(ours) and not crashed and all(error <= self.allowed_error for error in ours)
+        failed = any(map(is_ours, self.notes.get("failed", ())))
+        return bool(ours) and not failed and all(error <= self.allowed_error for error in ours)
 
     @property
-    def speedup(self) -> float:
-        """Our best time over the fastest peer's that computes the same thing."""
-        best = [
-            min((self.times[n] for n in self.errors if is_ours(n) == side), default=float("nan")) for side in (0, 1)
-        ]
-        return best[0] / best[1]
+    def speedup(self) -> float | None:
+        """Our best time over the fastest peer's that computes the same thing. A case that failed has none."""
+        peers, ours = ([self.times[name] for name in self.errors if is_ours(name) == side] for side in (False, True))
+        return min(peers) / min(ours) if peers and self.accurate else None
 
 
 def describe(results: Sequence[Result]) -> str:
@@ -59,21 +58,25 @@ def describe(results: Sequence[Result]) -> str:
             for name in names
         ]
         figures = [f"{result.notes['rates'][key]:.3g}" for key in rates]
-        error = max((error for name, error in result.errors.items() if is_ours(name)), default=float("nan"))
+        errors = [error for name, error in result.errors.items() if is_ours(name)]
+        worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
         rows.append(
             (
                 result.case,
                 *times,
                 *figures,
-                f"{result.speedup:.2f}x",
-                f"{error:.1e}",
+                f"{result.speedup:.2f}x" if result.speedup else "",
+                "" if worst is None else f"{worst:.1e}",
                 "ok" if result.accurate else "FAILED",
             )
         )
-    mean = statistics.geometric_mean(result.speedup for result in results)
+    lines = [table(rows)]
+    if speedups := [result.speedup for result in results if result.speedup]:
+        share = "" if len(speedups) == len(results) else f", in {len(speedups)} of {len(results)} cases"
+        lines.append(f"geometric mean over the fastest peer: {statistics.geometric_mean(speedups):.2f}x{share}")
     remarks = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
     for result in results:
         for key, words in REMARKS.items():
             if figures := [f"{name} {x:.3g}" for name, x in result.notes.get(key, {}).items() if x and name != "eager"]:
                 remarks.append(f"{result.case}, {words}: {', '.join(figures)}")
-    return "\n".join([table(rows), f"geometric mean over the fastest peer: {mean:.2f}x", *remarks])
+    return "\n".join(lines + remarks)

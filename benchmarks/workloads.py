@@ -9,10 +9,12 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-NEW_TOKENS = 64
+PROMPT, NEW_TOKENS = 512, 64
 USUAL = ("inductor", "fusedops")
 SKIPPING = (*USUAL, "fusedops-skip-padding")
 GRAPHED = ("reduce-overhead", "fusedops-reduce-overhead")
+DECODER = (*USUAL, "flex")
+FROZEN = ("freezing", "fusedops-freezing")
 
 
 def llama_1b() -> Any:
@@ -104,8 +106,14 @@ class Workload:
 
 
 def decoding(batch: int, cache_length: int) -> Workload:
-    head = hf.AutoModelForCausalLM
-    return Workload(llama_1b, batch, 512, job="decode", head=head, cache_length=cache_length, settings=GRAPHED)
+    head, settings = hf.AutoModelForCausalLM, (*GRAPHED, "flex-reduce-overhead")
+    return Workload(llama_1b, batch, PROMPT, job="decode", head=head, cache_length=cache_length, settings=settings)
+
+
+def on_cpu(
+    config: Callable[[], Any], batch: int, length: int, settings: tuple[str, ...], ragged: bool = False
+) -> Workload:
+    return Workload(config, batch, length, ragged, dtype=torch.float32, settings=(*settings, *FROZEN))
 
 
 GPU = {
@@ -115,9 +123,11 @@ GPU = {
     "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True, settings=SKIPPING),
     "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True, settings=SKIPPING),
     "vit-128": Workload(hf.ViTConfig, 128),
-    "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024, settings=(*USUAL, "max-autotune")),
-    "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=(*USUAL, "flex")),
-    "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "reduce-overhead")),
+    "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024, settings=(*DECODER, "max-autotune")),
+    "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),
+    "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "flex", "reduce-overhead")),
+    "decode-llama1b-b1-fit": decoding(1, PROMPT + NEW_TOKENS),
+    "decode-llama1b-b16-fit": decoding(16, PROMPT + NEW_TOKENS),
     "decode-llama1b-b1": decoding(1, 4096),
     "decode-llama1b-b16": decoding(16, 4096),
     "decode-llama1b-b16-cache2048": decoding(16, 2048),
@@ -128,10 +138,10 @@ GPU = {
         hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32, settings=SKIPPING
     ),
     "train-llama1b-4x2048": Workload(
-        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, settings=(*USUAL, "flex", "fusedops-loss-only")
+        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, settings=(*DECODER, "fusedops-loss-only")
     ),
     "train-llama1b-4x2048-documents": Workload(
-        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True, settings=(*USUAL, "flex")
+        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True, settings=DECODER
     ),
 }
 # The other families, each at a usual width. Those of several billion parameters are cut to 8 layers.
@@ -140,19 +150,19 @@ FAMILIES = {
     "xlm-roberta-32x512": Workload(named("xlm-roberta", max_position_embeddings=514, vocab_size=250002), 32, 512),
     "distilbert-32x512": Workload(hf.DistilBertConfig, 32, 512),
     "mpnet-32x512": Workload(named("mpnet", max_position_embeddings=514), 32, 512),
-    "mistral7b-4x2048": Workload(named("mistral", num_hidden_layers=8), 4, 2048),
-    "gemma2b-4x2048": Workload(named("gemma2", num_hidden_layers=8), 4, 2048),
-    "phi3-4x2048": Workload(named("phi3", num_hidden_layers=8), 4, 2048),
-    "pythia1b-4x2048": Workload(pythia_1b, 4, 2048),
-    "gptj6b-4x1024": Workload(named("gptj", n_layer=8), 4, 1024),
-    "t5-32x512": Workload(named("t5", d_model=768, d_ff=3072, num_layers=12, num_heads=12), 32, 512),
-    "whisper-16": Workload(whisper_small, 16, 128),
+    "mistral7b-4x2048": Workload(named("mistral", num_hidden_layers=8), 4, 2048, settings=DECODER),
+    "gemma2b-4x2048": Workload(named("gemma2", num_hidden_layers=8), 4, 2048, settings=DECODER),
+    "phi3-4x2048": Workload(named("phi3", num_hidden_layers=8), 4, 2048, settings=DECODER),
+    "pythia1b-4x2048": Workload(pythia_1b, 4, 2048, settings=DECODER),
+    "gptj6b-4x1024": Workload(named("gptj", n_layer=8), 4, 1024, settings=DECODER),
+    "t5-32x512": Workload(named("t5", d_model=768, d_ff=3072, num_layers=12, num_heads=12), 32, 512, settings=DECODER),
+    "whisper-16": Workload(whisper_small, 16, 128, settings=DECODER),
 }
 CPU = {
-    "minilm-1x32": Workload(minilm, 1, 32, dtype=torch.float32),
-    "minilm-8x256": Workload(minilm, 8, 256, dtype=torch.float32),
-    "minilm-32x256-ragged": Workload(minilm, 32, 256, ragged=True, dtype=torch.float32, settings=SKIPPING),
-    "gpt2-1x512": Workload(hf.GPT2Config, 1, 512, dtype=torch.float32),
-    "smollm135m-1x512": Workload(smollm_135m, 1, 512, dtype=torch.float32),
+    "minilm-1x32": on_cpu(minilm, 1, 32, USUAL),
+    "minilm-8x256": on_cpu(minilm, 8, 256, USUAL),
+    "minilm-32x256-ragged": on_cpu(minilm, 32, 256, SKIPPING, ragged=True),
+    "gpt2-1x512": on_cpu(hf.GPT2Config, 1, 512, DECODER),
+    "smollm135m-1x512": on_cpu(smollm_135m, 1, 512, DECODER),
 }
 ALL = GPU | FAMILIES | CPU
