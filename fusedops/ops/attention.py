@@ -114,4 +114,5 @@ def _kept_rows(rows: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     return rows.new_empty(count), rows.new_empty(count)
 
 
-lower_precision_under_autocast("attention", "attention_varlen")
+# What is added to the scores is exponentiated, so it needs absolute precision: near 1,000, bf16's steps are 4 apart.
+lower_precision_under_autocast("attention", "attention_varlen", keep=("mask", "bias"))

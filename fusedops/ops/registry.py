@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Any
 
@@ -63,16 +63,19 @@ def on_autocast(name: str, device: str, function: Callable[..., Any]) -> None:
     library.impl(name, kernel, key)
 
 
-def lower_precision_under_autocast(*names: str) -> None:
-    """Casts these ops' floating-point tensors to autocast's type, as torch does for its own products."""
+def lower_precision_under_autocast(*names: str, keep: Container[str] = ()) -> None:
+    """Casts these ops' floating-point tensors to autocast's type, as torch does for its own products.
 
-    def cast_and_call(name: str, device: str, *args: Any) -> Any:
-        def cast(value: Any) -> Any:
+    The arguments that `keep` names are passed as they are.
+    """
+
+    def cast_and_call(op: Any, device: str, *args: Any) -> Any:
+        def cast(argument: Any, value: Any) -> Any:
             eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-            return value.to(torch.get_autocast_dtype(device)) if eligible else value
+            return value.to(torch.get_autocast_dtype(device)) if eligible and argument.name not in keep else value
 
-        return getattr(ops, name).default(*map(cast, args))
+        return op(*map(cast, op._schema.arguments, args))
 
     for name in names:
         for device in AUTOCAST_KEYS:
-            on_autocast(name, device, partial(cast_and_call, name, device))
+            on_autocast(name, device, partial(cast_and_call, getattr(ops, name).default, device))
