@@ -4,7 +4,6 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,10 +35,11 @@ from fusedops.patterns import (
     training,
 )
 from fusedops.patterns.canonical import canonicalise
-from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit, Editor
+from fusedops.patterns.edit import Edit, Editor
 from fusedops.patterns.exported import Exported
+from fusedops.patterns.guards import may_guard
 from fusedops.patterns.layout import refresh_aliases
-from fusedops.patterns.nodes import aten, calls, may_guard
+from fusedops.patterns.nodes import aten
 from fusedops.patterns.padding import skip_padding
 from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.retrace import Retraced
@@ -116,26 +116,18 @@ def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Optio
     return report
 
 
-def _rewritten(
-    make_copy: Callable[[], Retraced | Exported], options: Options, padded: frozenset[str] = frozenset()
-) -> tuple[Retraced | Exported, Report]:
-    """`padded` names the anchors of attentions that are known to keep their padding."""
+def _rewritten(make_copy: Callable[[], Retraced | Exported], options: Options) -> tuple[Retraced | Exported, Report]:
     copy, report = make_copy(), Report()
     for module in copy.modules:
-        report.add(_fuse(module, options, padded))
-    if options.skip_padding and any(report.fused.values()):
-        _skip_padding(copy, report)
-
-    # An attention that counted on being packed, and is not, would give a wrong gradient.
-    attentions = (node for module in copy.modules for node in module.graph.nodes if calls(node, ops._attention))
-    if mistaken := {node.meta[COUNTS_ON_PACKING] for node in attentions if COUNTS_ON_PACKING in node.meta}:
-        if report.packed:
-            return _rewritten(make_copy, options, padded | mistaken)
-        reasons = [miss for miss in report.skipped if miss.family == PADDING]
-        copy, report = _rewritten(make_copy, replace(options, skip_padding=False))
-        report.skipped += reasons
+        report.add(_fuse(module, options))
+    if not any(report.fused.values()):  # the copy is dropped, so a join would leave only its guards
         return copy, report
 
+    for module in copy.modules:
+        _join(Editor(module.graph), JOINS, options)
+        refresh_aliases(module.graph)
+    if options.skip_padding:
+        _skip_padding(copy, report)
     for module in copy.modules:
         _join(Editor(module.graph), LATE_JOINS, options)
         refresh_aliases(module.graph)
@@ -149,15 +141,14 @@ def _join(editor: Editor, joins: list[Join], options: Options) -> None:
             editor.join(anchors, join)
 
 
-def _fuse(module: GraphModule, options: Options, padded: frozenset[str]) -> Report:
+def _fuse(module: GraphModule, options: Options) -> Report:
     canonicalise(module.graph)
     editor, report = Editor(module.graph), Report()
 
     def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
         anchor = match.output_node()
         try:
-            packed = anchor.name if options.skip_padding and anchor.name not in padded else None
-            with Edit(editor, packed) as edit:
+            with Edit(editor) as edit:
                 pattern(edit, anchor)
             report.fused[family] += 1
         except Refusal as refusal:
@@ -172,7 +163,6 @@ def _fuse(module: GraphModule, options: Options, padded: frozenset[str]) -> Repo
                 register = register_graph_pattern(CallFunctionVarArgs(anchor, users=MULTIPLE), pass_dict=matcher)
                 register(partial(attempt, family, pattern))
             matcher.apply(module)
-    _join(editor, JOINS, options)
     refresh_aliases(module.graph)
     return report
 

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from fusedops import _native
+from fusedops.patterns.guards import tentative_guards
 from fusedops.patterns.layout import axis_order, evaluate, follow_layout
 from fusedops.patterns.nodes import (
     FLOATS,
@@ -28,8 +29,6 @@ from fusedops.patterns.nodes import (
 from fusedops.patterns.recorder import KEPT_META, MODES
 from fusedops.patterns.refusal import NoMatch, Refusal, require
 from fusedops.patterns.writes import Writes, erase_unused, is_pure, storages
-
-COUNTS_ON_PACKING = "counts_on_packing"
 
 
 class Editor:
@@ -80,23 +79,24 @@ def dying_with(results: Iterable[Node], spared: Node | None = None) -> set[Node]
 
 
 class Edit:
-    """One attempt at a replacement. The graph is as it was unless `replace` succeeds.
+    """One attempt at a replacement. The graph and its guards are as they were unless `replace` succeeds.
 
     A pattern calls `start`, builds the new nodes with `emit`, and ends with `replace`.
     """
 
-    def __init__(self, editor: Editor, packed: str | None = None) -> None:
-        """`packed` is the name of the match's anchor, if its padding is likely to be skipped."""
+    def __init__(self, editor: Editor) -> None:
         self._editor, self.trains = editor, editor.trains
         self.enters_inference_mode = bool(editor.inference_starts)
-        self._packed, self._counts_on_packing = packed, False
+        self._guards = tentative_guards()
         self._emitted: list[Node] = []
         self._reads: set[Node] = set()
 
     def __enter__(self) -> "Edit":
+        self._guards.__enter__()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: Any) -> None:
+        self._guards.__exit__(*error)
         for node in reversed(self._emitted):
             if not node.users and not node._erased:
                 node.graph.erase_node(node)
@@ -113,11 +113,6 @@ class Edit:
         """Whether autocast and gradients are set here as they are at the node."""
         return all(node.meta.get(mode) == self._last.meta.get(mode) for mode in MODES)
 
-    def count_on_packing(self) -> bool:
-        """Whether the match may take it that its padding will be skipped. The new nodes then say that they do."""
-        self._counts_on_packing = self._packed is not None
-        return self._counts_on_packing
-
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """For ops that autocast leaves alone."""
         return self._emit(target, args, kwargs, {})
@@ -132,8 +127,6 @@ class Edit:
         self._emitted.append(node)
         self._reads.update(node.all_input_nodes)
         node.meta = {key: self._last.meta[key] for key in (*KEPT_META, *MODES, "tracked") if key in self._last.meta}
-        if self._counts_on_packing:
-            node.meta[COUNTS_ON_PACKING] = self._packed
         if getattr(target, "namespace", "") == "fusedops":
             devices = {value(x).device for x in node.all_input_nodes if is_tensor(x)}
             require(len(devices) == 1, "its operands are on two devices")

@@ -3,15 +3,15 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import guard_float, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusedops.patterns.guards import assumed
 from fusedops.patterns.refusal import require
 
 aten = torch.ops.aten
@@ -19,9 +19,6 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten)
 CASTS = (aten.to, aten._to_copy, aten.type_as)
 PERMUTATIONS = (aten.permute, aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T)
-
-# Dynamo checks a guard on every call. Nothing would check one that was added to an exported program.
-may_guard = ContextVar("may_guard", default=True)
 
 
 def value(node: Node) -> Tensor:
@@ -104,7 +101,7 @@ def number(argument: object) -> float | None:
     if isinstance(argument, Node):
         argument = argument.meta.get("val")
     if isinstance(argument, torch.SymFloat | torch.SymInt):
-        return guard_float(torch.sym_float(argument)) if argument.node.has_hint() and may_guard.get() else None
+        argument = assumed(argument)
     return float(argument) if isinstance(argument, int | float) else None
 
 
@@ -133,7 +130,7 @@ def same(a: Any, b: Any) -> bool:
     equal = a == b
     if statically_known_true(equal):
         return True
-    return isinstance(equal, torch.SymBool) and may_guard.get() and bool(equal.node.hint) and bool(equal)
+    return isinstance(equal, torch.SymBool) and bool(equal.node.hint) and bool(assumed(equal))
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -207,9 +204,9 @@ def channel_range(argument: object) -> tuple[Node, range] | None:
 def number_of(size: Any) -> int:
     """A count of channels or heads. One that Dynamo made dynamic is guarded on."""
     size = size.meta["val"] if isinstance(size, Node) else size
-    fixed = isinstance(size, int) or size.node.expr.is_number
-    require(fixed or (may_guard.get() and size.node.has_hint()), "its number of channels or heads is dynamic")
-    return int(size)
+    count = size if isinstance(size, int) or size.node.expr.is_number else assumed(size)
+    require(count is not None, "its number of channels or heads is dynamic")
+    return int(count)
 
 
 def permutation(node: Node) -> list[int]:

@@ -124,7 +124,7 @@ class Scores:
         seen = Visibility()
         seen.restrict(hiding.mask, hiding.truth)
         has_every_row = not seen.terms and seen.lowest is None and (seen.highest or 0) >= 0
-        return not has_every_row and not self.edit.count_on_packing()
+        return not has_every_row
 
     def _skip_tiles(self, hiding: Hiding) -> None:
         """Beside the fill as a bias: the rows that have a key need only those."""

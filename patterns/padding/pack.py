@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.registry import ops
-from fusedops.patterns.edit import COUNTS_ON_PACKING, Edit
+from fusedops.patterns.edit import Edit
 from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
 from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, labelled_rows, takes_loss
@@ -46,8 +46,6 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
             packer.twin(node, reach.packed[node])
     for reader, old, new in changes:
         reader.replace_input_with(old, new)
-    for reader in reach.readers:  # a cross-attention's keys are packed too
-        reader.meta.pop(COUNTS_ON_PACKING, None)
     edit.erase_unused()
     return len(attentions)
 
