@@ -1,15 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
+NEWEST := .venv-newest/bin
+# Two threads a worker, so that the CPU kernels' threading is tested too. Waiting threads sleep, to share the cores.
+THREADS := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
+PYTEST := -m pytest -n auto --dist worksteal --maxprocesses 8 -m "not slow" -q
 
-.PHONY: demo test lint format benchmark clean
+.PHONY: demo test test-newest lint format benchmark clean
 
 demo: .venv/built
 	$(BIN)/python -m fusedops $(ARGS)
 
-# Two threads a worker, so that the CPU kernels' threading is tested too. Waiting threads sleep, to share the cores.
 test: .venv/built
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --dist worksteal --maxprocesses 8 -m "not slow" -q $(ARGS)
+	$(THREADS) $(BIN)/python $(PYTEST) $(ARGS)
+
+test-newest:
+	test -d $(NEWEST) || $(PYTHON) -m venv .venv-newest
+	$(NEWEST)/pip install --quiet --upgrade -r requirements-newest.txt
+	PATH="$(CURDIR)/$(NEWEST):$$PATH" $(NEWEST)/pip install --quiet --no-build-isolation --no-deps --editable .
+	$(THREADS) $(NEWEST)/python $(PYTEST) $(ARGS)
 
 lint: .venv/built
 	$(BIN)/ruff check
@@ -26,7 +35,7 @@ benchmark: .venv/built
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv build dist *.egg-info fusedops/*.so
+	rm -rf .venv .venv-newest build dist *.egg-info fusedops/*.so
 
 .venv/installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,11 +1,11 @@
 import gc
+import re
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops import patterns
-from tests.quick import is_quick
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -58,5 +58,7 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if not item.get_closest_marker("gpu") and not is_quick(item.nodeid):
+        case = item.callspec.id if hasattr(item, "callspec") else ""
+        slow = any(not re.search(mark.args[0], case) for mark in item.iter_markers("slow_unless"))
+        if slow and not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.slow)

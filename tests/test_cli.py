@@ -19,6 +19,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_text_file_as_json(folder, tmp_path, capsys):
     (tmp_path / "texts.txt").write_text("one two three\n\none\ntwo two\n")
     options = ["--text", str(tmp_path / "texts.txt"), "--batch", "2", "--dtype", "bf16", "--device", "cpu", "--json"]
@@ -33,6 +34,7 @@ def test_a_folder_and_a_text_file_as_json(folder, tmp_path, capsys):
     assert "Compiling with fusedops" in err
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_default_model_and_text(capsys):
     torch.compiler.reset()
@@ -43,6 +45,7 @@ def test_the_default_model_and_text(capsys):
     assert re.match(r"fusedops, skip_padding \(\d+% real\)", lines[-1]) and float(lines[-1].split()[4]) < 1e-5
 
 
+@pytest.mark.slow
 def test_generate(folder, device, capsys):
     build("llama", "cpu", auto=hf.AutoModelForCausalLM).save_pretrained(folder)
     assert main([str(folder), "--generate", "--batch", "2", "--dtype", "fp32", "--device", device, "--json"]) == 0

@@ -37,12 +37,14 @@ def test_embed_ranks_the_right_answer_first(capsys):
     assert "Fused kernels" in capsys.readouterr().out.splitlines()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_enable_fills_in_the_blank(capsys, reports):
     enable.main()
     assert capsys.readouterr().out == "capital\n" and [report.fused["attention"] for report in reports] == [6]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("example", "answer"),
@@ -56,6 +58,7 @@ def test_pipelines(example, answer, reports):
     assert example() == answer and [report.fused["attention"] for report in reports] == [6]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_an_exported_model_runs_in_a_new_process(tmp_path):
     path = str(tmp_path / "model.pt2")
@@ -67,6 +70,7 @@ def test_an_exported_model_runs_in_a_new_process(tmp_path):
     assert printed.stdout.split()[-3:] == [f"{score:.2f}" for score in embeddings @ embeddings[0]], printed.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_explain_says_what_to_change(capsys):
     explain.main()
@@ -74,6 +78,7 @@ def test_explain_says_what_to_change(capsys):
     assert "the attention weights are returned: drop output_attentions" in before and "attention      6" in after
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_finetuning_follows_eager(reports):
     losses = finetune.train(dropout=0.0)
@@ -81,6 +86,7 @@ def test_finetuning_follows_eager(reports):
     assert sum(losses[-10:]) < sum(losses[:10]) / 2 and sum(report.fused["attention"] for report in reports) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_generate_answers(capsys, reports):
     generate.main()

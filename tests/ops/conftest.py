@@ -1,6 +1,14 @@
 import pytest
+import torch
 
 from tests.tensors import need_attention, offsets, random
+
+FP16 = pytest.param(torch.float16, marks=pytest.mark.slow_unless("cuda"))  # on a CPU only its conversions differ
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, FP16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
 
 
 @pytest.fixture

@@ -80,6 +80,7 @@ def boolean_masks(device, length):
     }
 
 
+@pytest.mark.slow_unless("fp32")
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("name", boolean_masks("cpu", 1))
 def test_boolean_masks(qkv, device, name, dim):

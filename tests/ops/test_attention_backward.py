@@ -41,6 +41,7 @@ def test_grouped_heads(qkv, heads, kv_heads):
     check(*qkv(heads=heads, kv_heads=kv_heads), causal=True)
 
 
+@pytest.mark.slow_unless("fp32")
 def test_more_work_than_processors(qkv):
     check(*qkv(130, 260, batch=12, heads=8, kv_heads=4))
     check(*qkv(260, 260, 128, batch=12, heads=4, kv_heads=4), causal=True)
@@ -59,6 +60,7 @@ def test_scale_and_softcap(qkv, options):
     check(*qkv(), causal=True, **options)
 
 
+@pytest.mark.slow_unless("fp32")
 @pytest.mark.parametrize("dim", [64, 128])
 def test_boolean_masks(qkv, device, dim):
     inputs = qkv(420, 420, dim)

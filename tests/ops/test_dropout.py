@@ -132,6 +132,7 @@ def test_checkpointing_rebuilds_the_same_mask(x):
         x.grad = None
 
 
+@pytest.mark.slow_unless("^(?!.*inductor-inference)")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("backend", ["inductor", "fusedops"])
 @pytest.mark.filterwarnings("ignore:fusedops fused nothing")

@@ -40,6 +40,7 @@ def test_few_rows(make, rows, depth, columns):
     check_op("gated_linear", x, weight, up)
 
 
+@pytest.mark.slow_unless("^(?!.*9000)")
 @pytest.mark.parametrize("rows", [1, 4, 16, 17, 300, 9000])
 @pytest.mark.parametrize("columns", [(136, 40, 264), (256, 7), (512, 512, 512)])
 @pytest.mark.parametrize("has_gain", [False, True])
@@ -114,6 +115,7 @@ def turned_heads(y, cos, sin, gain):
     return reference.rotary(heads, heads, cos[:, :, None], sin[:, :, None], False)[0].flatten(-2)
 
 
+@pytest.mark.slow_unless("fp32")
 @pytest.mark.parametrize(("samples", "tokens", "table_samples"), [(1, 3, 1), (3, 70, 3), (5, 1001, 1)])
 @pytest.mark.parametrize("dim", [24, 64, 128])
 @pytest.mark.parametrize("has_gains", [False, True])

@@ -82,6 +82,7 @@ def test_in_place_on_slices_of_one_projection(make, interleaved, layout):
     torch.testing.assert_close(qkv, expected)
 
 
+@pytest.mark.slow_unless("True")
 @pytest.mark.parametrize("backend", ["inductor", "fusedops"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_in_place_under_compile(device, backend, dynamic):

@@ -42,6 +42,7 @@ def test_compiling_in_place(device):
     check_compiled(compiled, model, "bert", device)
 
 
+@pytest.mark.slow_unless("bert")
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_compiling_each_layer(device, name, reports):
     compiled, model = twins(name, device)
@@ -57,6 +58,7 @@ def test_every_mode(mode):
     assert ops_run(block, (torch.randn(5, 16), torch.randn(16, 16)), mode=mode) == {"_linear", "_norm"}
 
 
+@pytest.mark.slow_unless("llama")
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_freezing(device, name):
     model, _ = twins(name, device)
@@ -64,6 +66,7 @@ def test_freezing(device, name):
         check_compiled(torch.compile(model, backend="fusedops"), model, name, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "mistral"])
 def test_fifty_shapes_compile_no_more_than_stock_and_build_no_kernel(device, name):
     model = build(name, device, torch.float32 if device == "cpu" else torch.float16)

@@ -29,6 +29,7 @@ def check_program(run, model, name, device):
         assert_matches_eager(output, model, inputs)
 
 
+@pytest.mark.slow_unless("bert")
 @pytest.mark.parametrize(
     ("name", "attention"), [("bert", "sdpa"), ("gpt2", "eager"), ("mistral", "sdpa"), ("gemma2", "eager")]
 )
@@ -38,6 +39,7 @@ def test_a_rewritten_program_is_saved_and_loaded(device, name, attention):
     check_program(reloaded(fusedops.rewrite(exported(model, device))).module(), model, name, device)
 
 
+@pytest.mark.slow
 def test_aot_inductor(device, tmp_path):
     model = build("mistral", device, torch.float16)
     program = fusedops.rewrite(exported(model, device))

@@ -37,6 +37,7 @@ def check_model(model, inputs, wanted):
     return backend
 
 
+@pytest.mark.slow_unless("sdpa-bf16-False|(gpt2|llama|t5|mpnet|gptj)-eager-bf16-False")
 @pytest.mark.parametrize(("name", "attention", "precision", "cache"), CASES)
 def test_family(device, name, attention, precision, cache):
     need_attention(device, torch.bfloat16)
@@ -71,6 +72,7 @@ def test_q_k_and_v_share_a_launch(device):
     assert [call.args[5] is not None for call in backend.calls("_sibling_linear")] == [True, True]
 
 
+@pytest.mark.slow_unless("sdpa")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_documents_packed_by_position_never_see_each_other(device, attention):
     need_attention(device, torch.float32)
@@ -111,6 +113,7 @@ class Quantised(torch.nn.Module):
         return (unseen_linear if self.opaque else int8_linear)(x, self.levels, 1 / 128)
 
 
+@pytest.mark.slow_unless("False")
 @pytest.mark.parametrize("breaks_the_graph", [False, True])
 def test_the_rest_fuses_around_a_layer_that_we_cannot_see_into(breaks_the_graph):
     model, inputs, backend = build("llama", "cpu"), batch("cpu"), Rewritten()

@@ -41,6 +41,7 @@ def assert_each_graph_fused(backend, name):
     assert backend.graphs and backend.report.fused == wanted, str(backend.report)
 
 
+@pytest.mark.slow_unless("llama-greedy|mistral-greedy")
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_static_cache_gives_eagers_tokens(device, name, search):
@@ -89,6 +90,7 @@ def test_a_counter_stays_inside_inference_mode(device):
     assert given[-1] == 4
 
 
+@pytest.mark.slow_unless("llama-dynamic")
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
 def test_a_model_compiled_in_place_fuses_its_prefill_and_its_steps(device, name, cache):
@@ -110,6 +112,7 @@ def step_logits(model, tokens, mask, **options):
     return torch.stack(output.logits[1:]).to(torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_bf16_logits_for_the_same_prefix(device, name):
     model, inputs = generator(name, device, torch.bfloat16), prompts(device)
@@ -135,6 +138,7 @@ def test_norms_and_residuals_fold_into_the_linears(device, name, monkeypatch):
     assert name != "llama" or len(backend.norms()) == 1
 
 
+@pytest.mark.slow_unless("llama")
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_the_compiled_step_never_copies_the_cache(device, name):
     """The cache's length appears in no other size, so any buffer that holds a copy would show it."""
@@ -146,6 +150,7 @@ def test_the_compiled_step_never_copies_the_cache(device, name):
     assert "fusedops._attention." in code and not [line for line in allocations if f"{length}, 16" in line]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("repository", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_weights_give_eagers_greedy_tokens(device, repository, reports):

@@ -34,6 +34,7 @@ def rotating(device, monkeypatch):
     return lambda name: build(name, device, torch.float16, sizes=SIZES[name])
 
 
+@pytest.mark.slow_unless("True-qwen3|False-(llama|phi3)")
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_rotary_joins_the_projections(rotating, name, dynamic):

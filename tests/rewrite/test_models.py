@@ -7,6 +7,7 @@ from tests.rewrite.models import COMMON, assert_matches_eager, batch, build, cou
 from tests.tensors import need_attention
 
 
+@pytest.mark.slow_unless("bert-dtype0|llama-dtype1")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", COMMON)
 def test_the_one_line(device, dtype, name):
@@ -21,6 +22,7 @@ def test_the_one_line(device, dtype, name):
             assert_matches_eager(output, model, inputs)
 
 
+@pytest.mark.slow_unless("bert.*sdpa|gpt2-no mask|llama-dynamic")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("setting", ["fp16", "dynamic", "inference_mode", "no mask"])
 @pytest.mark.parametrize("name", COMMON)
@@ -47,6 +49,7 @@ def test_the_dense_mask_is_never_made(name):
     assert plan.args[0].meta["val"].shape == (4, 1, 1, 37)
 
 
+@pytest.mark.slow
 def test_one_dynamic_compile_serves_every_shape(device):
     need_attention(device, torch.float32)
     model = build("llama", device)
@@ -82,6 +85,7 @@ def test_cuda_graphs_keep_the_weights_static(name):
 TEXTS = ["Fused kernels read each tensor once.", "A second text is longer, so the first one has to be padded to match."]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("repository", "kind", "layers"),

@@ -121,6 +121,7 @@ def assert_same(actual, eager, exact):
         assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + step
 
 
+@pytest.mark.slow_unless(r"-1?\d$")
 @pytest.mark.parametrize("seed", range(180))
 def test_a_near_miss_gives_eagers_result(device, seed):
     assert_same(*run(changes_for(seed), device, Rewritten()))

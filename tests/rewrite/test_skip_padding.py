@@ -67,6 +67,7 @@ def padded_products(backend, tokens):
     return [x for x in inputs if isinstance(x.numel(), int) and x.shape[:-1].numel() == tokens]
 
 
+@pytest.mark.slow_unless("-(bert|modernbert|gpt2|qwen3|mpnet)-fp32")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
 @pytest.mark.parametrize("name", NAMES + MORE_NAMES)
 def test_family(device, name, precision):
@@ -83,6 +84,7 @@ def test_family(device, name, precision):
     assert not padded_products(backend, real.numel())
 
 
+@pytest.mark.slow_unless("-bert|t5")
 @pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "mistral", "t5"])
 def test_attention_that_is_written_out(device, name):
     model = encoder(name, device, torch.bfloat16, attn_implementation="eager")
@@ -92,6 +94,7 @@ def test_attention_that_is_written_out(device, name):
     assert backend.report.packed == LAYERS, str(backend.report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "modernbert", "gpt2", "qwen3", "t5"])
 def test_one_compile_serves_every_mask_and_shape(device, name, reports):
     model = encoder(name, device)
@@ -164,6 +167,7 @@ def test_a_loss_that_reads_an_average_of_padded_rows_leaves_the_graph_padded():
     assert "averages all the others" in str(backend.report)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_enable_with_sentence_transformers(device, reports):
     model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device)
@@ -178,6 +182,7 @@ def test_enable_with_sentence_transformers(device, reports):
     assert sum(report.packed for report in reports) == 6
 
 
+@pytest.mark.slow
 def test_reduce_overhead_is_right_and_the_report_says_what_it_does(device):
     model, options = encoder("bert", device, torch.float16), ON | {"mode": "reduce-overhead"}
     compiled = torch.compile(model, backend="fusedops", options=options)

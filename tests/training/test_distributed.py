@@ -6,6 +6,7 @@ import pytest
 import torch
 
 
+@pytest.mark.slow_unless("ddp")
 @pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "explicit_ops", "whole_dtensors"])
 def test_two_processes_train_as_one_does(case):
     if case == "whole_dtensors" and torch.__version__ < "2.13":

@@ -26,6 +26,7 @@ def backwards(function, *args):
     return result, sum(event.name == "fusedops::_attention_backward" for event in profile.events())
 
 
+@pytest.mark.slow_unless("llama")
 @pytest.mark.parametrize(
     ("name", "autocast", "options"),
     [("bert", torch.bfloat16, {"skip_padding": True}), ("llama", None, {"mode": "reduce-overhead"})],
@@ -66,6 +67,7 @@ class Block(torch.nn.Module):
         )
 
 
+@pytest.mark.slow_unless("0.1")
 @pytest.mark.parametrize(("checkpointed", "budget"), [(False, 1.0), (True, 1.0), (False, 0.1)])
 def test_compiled_dropout_is_fresh_and_its_backward_has_the_forwards_masks(device, checkpointed, budget):
     x = torch.randn(2, 2, 40, 32, device=device, requires_grad=True)
@@ -104,6 +106,7 @@ def test_a_bias_that_the_caller_overwrites_before_the_backward_is_an_error(devic
         y.sum().backward()
 
 
+@pytest.mark.slow
 def test_fp16_with_a_gradient_scaler(device):
     model, inputs = labelled("llama", device)
     scaler, optimiser = torch.amp.GradScaler(device, init_scale=2.0**40), torch.optim.SGD(model.parameters(), lr=0)
@@ -120,6 +123,7 @@ def test_fp16_with_a_gradient_scaler(device):
     assert_trains_like_eager(found | {"loss": loss.detach()}, model, inputs, torch.float16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", ["enable", "compile"])
 def test_trainer(device, door, tmp_path, reports):
     model, inputs = labelled("llama", device)

@@ -40,12 +40,14 @@ def check(model, inputs, wanted, autocast=None, function=None, dynamic=False, **
     return backend
 
 
+@pytest.mark.slow_unless("-(bert-sdpa-autocast|llama-(sdpa-bf16|eager-fp32)|t5-sdpa|modernbert)")
 @pytest.mark.parametrize(("name", "attention", "precision"), CASES)
 def test_family(device, name, attention, precision):
     dtype, autocast = PRECISIONS[precision]
     check(*labelled(name, device, dtype, attn_implementation=attention), with_head(name), autocast)
 
 
+@pytest.mark.slow_unless("bert|gpt2")
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5"])
 def test_a_function_that_returns_only_the_loss_never_makes_the_logits(device, name):
     model, inputs = labelled(name, device)
@@ -54,6 +56,7 @@ def test_a_function_that_returns_only_the_loss_never_makes_the_logits(device, na
     assert backend.calls("linear_cross_entropy") and not backend.calls("cross_entropy_loss")
 
 
+@pytest.mark.slow_unless("-bert|llama")
 @pytest.mark.parametrize("name", ["bert", "mpnet", "modernbert", "gpt2", "llama", "t5"])
 def test_skip_padding(device, name):
     backend = check(*labelled(name, device), with_head(name), skip_padding=True)
@@ -73,6 +76,7 @@ def test_skip_padding_on_long_sequences_under_a_window(device):
     assert check(model, inputs, with_head("mistral"), skip_padding=True).report.packed == LAYERS
 
 
+@pytest.mark.slow_unless("llama")
 @pytest.mark.parametrize(("name", "only_the_loss"), [("bert", False), ("llama", True)])
 def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
     model, inputs = labelled(name, device)
@@ -146,6 +150,7 @@ def test_documents_packed_by_position(device, attention):
     check(model, {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}, counts("llama"))
 
 
+@pytest.mark.slow_unless("True-bert-sdpa|False-gpt2")
 @pytest.mark.parametrize(
     ("name", "attention"), [("bert", "sdpa"), ("bert", "eager"), ("gpt2", "sdpa"), ("t5", "eager")]
 )
