@@ -239,11 +239,12 @@ class Edit:
             operand
             for node in fused
             for operand in node.all_input_nodes
-            if self.trains and self._is_overwritten(operand)
+            if self.trains and self.is_overwritten(operand)
         )
         return any(storages(operand) & self._editor.input_storages for operand in written)
 
-    def _is_overwritten(self, node: Node) -> bool:
+    def is_overwritten(self, node: Node) -> bool:
+        """Whether the graph writes this tensor after the place where new nodes go."""
         return self._editor.writes.between(node, self._last, self._editor.graph.output_node())
 
     def _reads_changed_memory(self, results: Iterable[Node]) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, disable_fake_tensor_cache
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
@@ -42,6 +42,10 @@ def evaluate(
     args, kwargs = map_arg((args, kwargs), lambda node: instead.get(node, node.meta.get("val")))
     mode = mode or next(leaf.fake_mode for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor))
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
+        if mode.shape_env is not None and mode.shape_env.var_to_range:
+            # AOTAutograd traces the nodes that are kept, and guards on those. A cached result would hide its guards.
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(disable_fake_tensor_cache(mode))
         for device, dtype in autocast.items():
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         return target(*args, **kwargs)

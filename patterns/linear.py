@@ -9,6 +9,7 @@ from torch.fx import Node
 from fusedops.ops.registry import VECTOR, ops
 from fusedops.patterns.activations import activation_of
 from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.guards import tentative_guards
 from fusedops.patterns.nodes import (
     RESHAPES,
     after_casts,
@@ -77,7 +78,8 @@ def _activated(product: Node) -> tuple[Node, str, Node]:
     pieces = [piece for user in node.users for piece in (user, *user.users) if _is_piece_of(piece, node)]
     for candidate in [node, *pieces]:
         try:
-            return candidate, *activation_of(candidate)
+            with tentative_guards():
+                return candidate, *activation_of(candidate)
         except NoMatch:
             continue
     raise NoMatch
@@ -127,7 +129,8 @@ def projection_of(node: Node) -> Projection:
 def projection_behind(node: Node) -> Projection | None:
     """`projection_of`, for a node that need not be one."""
     try:
-        return projection_of(node)
+        with tentative_guards():
+            return projection_of(node)
     except (NoMatch, Refusal):
         return None
 

@@ -79,6 +79,10 @@ def trains(graph: Graph) -> bool:
     return any("tracked" in node.meta and node.meta["grad_enabled"] for node in graph.nodes)
 
 
+def may_need_gradient(node: Node) -> bool:
+    return value(node).is_floating_point() and ("tracked" in node.meta or "requires_grad" in node.meta)
+
+
 def cuts_gradient(node: Node) -> bool:
     """Whether the node reads a tensor that has a gradient, and passes none back to it."""
     return "tracked" in node.meta and (not node.meta["grad_enabled"] or calls(node, aten.detach_))

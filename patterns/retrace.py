@@ -47,8 +47,10 @@ class Retraced:
             self.aten.graph.output_node().args = (recorders[0].outputs,)
         for node, value in zip(self.aten.graph.find_nodes(op="placeholder"), values, strict=True):
             node.meta["grad_enabled"] = torch.is_grad_enabled()
-            if isinstance(value, torch.nn.Parameter) and value.requires_grad:
-                node.meta["parameter"] = True
+            if isinstance(value, Tensor) and value.requires_grad:
+                node.meta["requires_grad"] = True
+                if isinstance(value, torch.nn.Parameter):
+                    node.meta["parameter"] = True
         self._spell_out_constants()
         self.checkpoints = list(self._checkpoints())
         self.modules: list[GraphModule] = [self.aten, *(each for body in self.checkpoints for each in body.modules)]

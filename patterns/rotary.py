@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from fusedops.ops.registry import TYPE_NUMBERS, ops
 from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.guards import tentative_guards
 from fusedops.patterns.nodes import (
     RESHAPES,
     after_casts,
@@ -72,7 +73,8 @@ def _partner(join: Node, own: Rotation) -> Rotation | None:
         if node.op == "placeholder":
             break
         try:
-            other = _rotation_at(node) if node.target in PATTERNS else None
+            with tentative_guards():
+                other = _rotation_at(node) if node.target in PATTERNS else None
         except (NoMatch, Refusal):
             continue
         if other and kind(other) == kind(own):

@@ -74,7 +74,7 @@ class Scores:
         if rounded_to and rounded_to != value(addend).dtype:  # which can turn a finite fill into -inf
             addend = self.edit.emit_once(aten.to.dtype, addend, rounded_to)
             hiding = hiding and replace(hiding, fill=rounded(hiding.fill, rounded_to))
-        if hiding and _is_moderate(kept) and (hiding.fill <= LOW_ADDEND or (in_half and _is_half_min(hiding))):
+        if hiding and is_moderate(kept) and (hiding.fill <= LOW_ADDEND or (in_half and _is_half_min(hiding))):
             self.steps.append(replace(hiding, addend=addend, kept=None if _is_zero(kept) else kept))
         else:
             self.steps.append(addend)
@@ -98,7 +98,7 @@ class Scores:
         A finite fill hides only by itself. Beside another mask, which may be as low, it is a number.
         """
         hidings = [step for step in self.steps if isinstance(step, Hiding)]
-        moderate = all(isinstance(step, Hiding) or _is_moderate(step) for step in self.steps)
+        moderate = all(isinstance(step, Hiding) or is_moderate(step) for step in self.steps)
         as_one = len(hidings) == 1 or (all(map(_refills, hidings)) and len({each.fill for each in hidings}) == 1)
         alone = as_one and moderate and self.visibility == Visibility()
         biases: list[Node] = []
@@ -154,6 +154,15 @@ class Scores:
         return self.edit.emit_once(aten.masked_fill.Scalar, total, hidden, hiding.fill)
 
 
+def before_showing_empty_rows(mask: Node) -> Node | None:
+    """`shown`, if this is `shown | ~shown.any(-1, True)`."""
+    if not calls(mask, aten.logical_or) or not calls(empty := mask.args[1], aten.logical_not):
+        return None
+    found = first(empty)
+    fits = calls(found, aten.any) and found.args == (first(mask), -1, True)
+    return first(mask) if fits and not is_written(mask, empty, found, first(mask)) else None
+
+
 def _refills(step: Node | Hiding) -> bool:
     return isinstance(step, Hiding) and step.addend is None and step.fill != -math.inf
 
@@ -175,7 +184,7 @@ def _is_zero(argument: Any) -> bool:
     )
 
 
-def _is_moderate(argument: Any) -> bool:
+def is_moderate(argument: Any) -> bool:
     """Zero, or looked up in an embedding table, whose entries are taken to lie far above any mask's fill."""
     source = _before_moves(argument)
     return _is_zero(source) or (calls(source, aten.embedding) and not is_written(source))
@@ -255,7 +264,7 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
         require(not grows, "a mask or a bias is larger than its scores")
         if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
             reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
-            require(all(map(_is_moderate, scores.steps)), reason)
+            require(all(map(is_moderate, scores.steps)), reason)
         if calls(node, aten.tanh):
             require(not scores.steps, "its scores are capped after a mask or a bias")
             require(inside_tanh is None, "its scores pass through tanh twice")

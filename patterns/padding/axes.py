@@ -15,7 +15,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import CASTS, PERMUTATIONS, RESHAPES, arguments, aten, calls, first, is_tensor, permutation
+from fusedops.patterns.nodes import (
+    CASTS,
+    PERMUTATIONS,
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_tensor,
+    permutation,
+    value,
+)
 from fusedops.patterns.writes import is_pure
 
 # (the batch's axis, the length's axis), or the one axis that runs over both
@@ -42,9 +53,10 @@ ROW_WISE = {
     ops._sibling_linear: ("x",),
     ops._rotary: ("q", "k", "cos", "sin"),
 }
+PIECES = (aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind)
 # Ops that touch only the axes in their `dim` argument, and may add or drop those.
 ALONG_DIM = (
-    *(aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind),
+    *PIECES,
     *(aten.cat, aten.stack, aten.repeat_interleave, aten.glu, aten.softmax, aten.log_softmax, aten.cumsum),
     *(aten.mean, aten.sum, aten.var, aten.amax, aten.amin, aten.argmax, aten.linalg_vector_norm),
 )
@@ -59,12 +71,26 @@ def has_tensors(node: Node) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in tree_leaves(node.meta.get("val")))
 
 
-def _equal(a: Any, b: Any) -> bool:
+def is_equal(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 
 
+def is_one(size: Any) -> bool:
+    return is_equal(size, 1)
+
+
+def inputs_behind(node: Node) -> set[Node]:
+    """The graph's tensor inputs whose values the node depends on."""
+    pending, seen = [node], {node}
+    while pending:
+        fresh = {operand for operand in pending.pop().all_input_nodes if has_tensors(operand)} - seen
+        pending += fresh
+        seen |= fresh
+    return {each for each in seen if each.op in ("placeholder", "get_attr")}
+
+
 def is_empty(node: Node) -> bool:
-    return _equal(math.prod(shape_of(node)), 0)
+    return is_equal(math.prod(shape_of(node)), 0)
 
 
 def sole_piece(node: Node) -> Node | None:
@@ -75,7 +101,9 @@ def sole_piece(node: Node) -> Node | None:
 
 def links(node: Node) -> dict[Node, dict[int, int]] | None:
     """For each operand with rows: along which axes the op is independent, as the result's axis to the operand's."""
-    if not is_pure(node) or not has_tensors(node):
+    if not is_pure(node) or not has_tensors(node) or node.meta.get("unbacked_bindings"):
+        return None
+    if calls(node, *CASTS) and value(node).device != value(first(node)).device:
         return None
     rank = len(shape_of(node))
     alike = {axis: axis for axis in range(-rank, 0)}
@@ -86,7 +114,7 @@ def links(node: Node) -> dict[Node, dict[int, int]] | None:
         return dict.fromkeys(operands, alike)
     if calls(node, *PERMUTATIONS):
         return {first(node): {axis - rank: source - rank for axis, source in enumerate(permutation(node))}}
-    if calls(node, aten.embedding):
+    if calls(node, aten.embedding) and not arguments(node)["scale_grad_by_freq"]:  # which counts the padded tokens too
         return {arguments(node)["indices"]: {axis: axis + 1 for axis in range(-rank, -1)}}
     if calls(node, *ROW_WISE):
         return _row_links(node, rank)
@@ -125,7 +153,7 @@ class Batch:
 
     def heads_axes(self) -> Axes:
         """Of [batch, heads, tokens, dim]. A batch of one needs no axis."""
-        return (-2,) if _equal(self.samples, 1) else (-4, -2)
+        return (-2,) if is_equal(self.samples, 1) else (-4, -2)
 
     def sizes(self, axes: Axes) -> tuple[Any, ...]:
         return (self.samples, self.length) if len(axes) == 2 else (self.samples * self.length,)
@@ -134,7 +162,8 @@ class Batch:
         """Whether the tensor has every token, rather than being broadcast over some."""
         shape = shape_of(node)
         return all(
-            -axis <= len(shape) and _equal(shape[axis], size) for axis, size in zip(axes, self.sizes(axes), strict=True)
+            -axis <= len(shape) and is_equal(shape[axis], size)
+            for axis, size in zip(axes, self.sizes(axes), strict=True)
         )
 
     def operand_axes(self, node: Node, axes: Axes) -> dict[Node, Axes] | None:
@@ -158,15 +187,15 @@ class Batch:
         """A reshape keeps, for each index, how many elements one step of it passes."""
 
         def find(size: Any, step: Any) -> list[int]:
-            fitting = (axis for axis in range(-len(new), 0) if _equal(new[axis], size))
-            return [axis for axis in fitting if _equal(math.prod(new[axis:][1:]), step)][-1:]
+            fitting = (axis for axis in range(-len(new), 0) if is_equal(new[axis], size))
+            return [axis for axis in fitting if is_equal(math.prod(new[axis:][1:]), step)][-1:]
 
         if any(-axis > len(old) for axis in axes):
             return None
         token_step = math.prod(old[axes[-1] :][1:])
         sample_step = math.prod(old[axes[0] :][1:]) if len(axes) == 2 else token_step * self.length
         apart = [*find(self.samples, sample_step), *find(self.length, token_step)]
-        if len(apart) == 2 and not _equal(self.samples, 1):
+        if len(apart) == 2 and not is_equal(self.samples, 1):
             return tuple(apart)
-        merged = find(self.samples * self.length, token_step) if _equal(sample_step, token_step * self.length) else []
+        merged = find(self.samples * self.length, token_step) if is_equal(sample_step, token_step * self.length) else []
         return tuple(merged) or None

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from fusedops.ops.registry import VECTOR, ops
+from fusedops.ops.registry import VECTOR
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, is_written, value
-from fusedops.patterns.padding.axes import has_tensors
-from fusedops.patterns.padding.mask import Flags
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, value
 from fusedops.patterns.padding.reach import Reach
-from fusedops.patterns.writes import has_dropout, is_pure
 
 
 def has_unaligned_outputs(linear: Node) -> bool:
@@ -36,31 +33,10 @@ def aligned_linear(edit: Edit, node: Node, x: Any, *parameters: Any) -> Node:
     return emit(aten.slice.Tensor, edit.emit_as(node, x, *padded), -1, 0, outputs)
 
 
-def labelled_rows(edit: Edit, loss: Node, reach: Reach) -> Flags | None:
-    """The rows whose labels a loss does not ignore, if they can be worked out before the first attention."""
-    if not calls(loss, aten.cross_entropy_loss, ops.linear_cross_entropy) or reach.packed.get(first(loss)) != (-2,):
-        return None
-    named, start = arguments(loss), next(iter(reach.attentions))
-    late, pending = set(), [named["target"]]
-    while pending:
-        if (node := pending.pop()) >= start and node not in late:
-            late.add(node)
-            pending += node.all_input_nodes
-    movable = (
-        not has_tensors(node) or (is_pure(node) and not is_written(node, *node.all_input_nodes)) for node in late
-    )
-    if start in late or value(named["target"]).dim() != 1 or not all(movable) or any(map(has_dropout, late)):
-        return None
-    early: dict[Node, Node] = {}
-    for node in sorted(late):
-        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: early.get(operand, operand))
-        early[node] = edit.emit(node.target, *args, **kwargs)
-    return Flags(edit.emit(aten.ne.Scalar, early.get(named["target"], named["target"]), named["ignore_index"]), True)
-
-
 def takes_loss(reader: Node, reach: Reach) -> bool:
     """Whether this reader reduces a loss over the rows, and so needs only the kept rows' logits and labels."""
-    if not calls(reader, aten.cross_entropy_loss) or reach.packed.get(first(reader)) != (-2,):
+    if not calls(reader, aten.cross_entropy_loss, aten.nll_loss_nd) or reach.packed.get(first(reader)) != (-2,):
         return False
     named = arguments(reader)
-    return named["reduction"] != 0 and value(named["target"]).dim() == 1 and named["target"] not in reach.packed
+    alone = not any(other in reach.packed for other in reader.all_input_nodes[1:])
+    return named["reduction"] != 0 and value(named["target"]).dim() == 1 and alone

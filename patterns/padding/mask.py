@@ -1,8 +1,9 @@
 """Finds the padding mask from the way it reaches attention."""
 
+import itertools
 import math
-import operator
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,26 +11,30 @@ import torch
 from torch.fx import Graph, Node
 
 from fusedops.ops.registry import ops
+from fusedops.patterns.edit import Edit
 from fusedops.patterns.masks import NOT, Affine, Visibility, affine
 from fusedops.patterns.nodes import (
     CASTS,
-    RESHAPES,
     arguments,
     aten,
     calls,
     first,
-    is_cast,
     is_written,
     number,
     same,
     same_shape,
     value,
 )
-from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, has_tensors, is_empty, shape_of
-from fusedops.patterns.refusal import require
+from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, shape_of
+from fusedops.patterns.padding.origin import attends_to_itself
+from fusedops.patterns.refusal import Refusal, require
+from fusedops.patterns.scores import before_showing_empty_rows, is_moderate
 
-# An additive mask hides a key from here down: BERT's own -10000 counts, in every type.
-HIDING_BIAS = -9000.0
+# An additive mask marks padding from HIDING_BIAS down: BERT's own -10000 counts, in every type. Such a key has no
+# weight beside one above SHOWING_BIAS.
+HIDING_BIAS, SHOWING_BIAS = -9000.0, -1000.0
+
+Band = tuple[int | None, int | None]  # the lowest and the highest `key - query`
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,13 @@ class Flags:
         whole = list(axes) == sorted(axes) and same(math.prod(shape_of(node)), batch.samples * batch.length)
         return earlier or (Flags(node, nonzero) if whole else None)
 
+    def emit(self, edit: Edit, sizes: list[Any], above: float = HIDING_BIAS) -> Node:
+        """As a boolean tensor of these sizes."""
+        source = edit.emit(aten.reshape.default, self.source, sizes)
+        if self.is_bias:
+            return edit.emit(aten.logical_not.default, edit.emit(aten.le.Scalar, source, above))
+        return edit.emit(aten.ne.Scalar if self.nonzero else aten.eq.Scalar, source, 0)
+
 
 def _only_tests_for_zero(node: Node) -> bool:
     return number(node.args[1]) == 0 if calls(node, aten.eq, aten.ne) else value(first(node)).dtype == torch.bool
@@ -73,82 +85,71 @@ def _indexes_in_order(node: Node, axes: Axes) -> bool:
     return value(first(node)).dim() == 2 and [index and affine(index) for index in arguments(node)["indices"]] == wanted
 
 
-def inputs_behind(node: Node) -> set[Node]:
-    """The graph's tensor inputs whose values the node depends on."""
-    pending, seen = [node], {node}
-    while pending:
-        fresh = {operand for operand in pending.pop().all_input_nodes if has_tensors(operand)} - seen
-        pending += fresh
-        seen |= fresh
-    return {each for each in seen if each.op in ("placeholder", "get_attr")}
-
-
 def planned_mask(attention: Node) -> Node | None:
     bits = arguments(attention)["plan_bits"]
     return bits and first(first(bits))
 
 
-def mask_terms(attention: Node) -> list[tuple[Node, bool]]:
-    seen = Visibility()
-    if mask := planned_mask(attention):
-        seen.restrict(mask)
-    return seen.terms
+@dataclass(frozen=True)
+class KeyMask:
+    """The part of an attention's masks that hides keys by sample alone."""
+
+    batch: Batch
+    flags: Flags  # true at the real tokens
+    band: Band
+    is_finite: bool  # then a query that sees no real key reads the padded ones
+    stands_alone: bool  # nothing else hides a key within the band
 
 
-def key_padding(attention: Node) -> tuple[Batch, Flags] | None:
-    """The part of an attention's masks that hides keys by sample alone: true at the real tokens."""
+def key_mask(attention: Node) -> KeyMask | None:
     named = arguments(attention)
     samples, _, length, _ = value(named["k"]).shape
     batch = Batch(samples, length)
     axes = tuple(axis + (axis == -2) for axis in batch.heads_axes())
 
-    def is_by_key(node: Node | None) -> bool:
-        shape = [1] * 4 + list(value(node).shape) if node else []
-        return bool(node) and same_shape(shape[-4:], [samples, 1, 1, length])
+    def is_by_key(node: Node) -> bool:
+        return same_shape([1, 1, 1, 1, *value(node).shape][-4:], [samples, 1, 1, length])
 
-    for term, truth in mask_terms(attention):
+    seen, mask = Visibility(named["lowest_offset"], named["highest_offset"]), planned_mask(attention)
+    filled = mask and before_showing_empty_rows(mask)
+    if mask:
+        seen.restrict(filled or mask)
+    band = seen.lowest, seen.highest
+    for term, truth in seen.terms:
         if is_by_key(term) and (flags := Flags.of(term, axes, batch, truth)):
-            return batch, flags
-    for bias in (named["bias"], named["second_bias"]):
-        if is_by_key(bias) and not is_written(bias):
-            return batch, Flags(bias, True, is_bias=True)
+            is_finite = bool(filled) or calls(named["empty_rows"], aten.mean)
+            return KeyMask(batch, flags, band, is_finite, stands_alone=len(seen.terms) == 1)
+    for bias, other in itertools.permutations((named["bias"], named["second_bias"])):
+        if bias and is_by_key(bias) and not is_written(bias):
+            stands_alone = not seen.terms and (other is None or is_moderate(other))
+            return KeyMask(batch, Flags(bias, True, is_bias=True), band, True, stands_alone)
     return None
 
 
-def find_padding(graph: Graph) -> tuple[Batch, Flags, list[Node]]:
-    """The padding that most self-attentions have, and those. Each mask costs a read from the GPU, so one is taken."""
+def find_padding(graph: Graph) -> dict[Node, KeyMask]:
+    """The self-attentions that have the commonest padding. Each mask costs a read from the GPU, so one is taken."""
     attentions = graph.find_nodes(op="call_function", target=ops._attention.default)
     require(bool(attentions), "none of its attention is fused")
-    padded = {node: found for node in attentions if (found := key_padding(node))}
-    own = {node: found for node, found in padded.items() if _attends_to_itself(node)}
+    groups: dict[Any, dict[Node, KeyMask]] = defaultdict(dict)
+    for node in attentions:
+        if (mask := key_mask(node)) and attends_to_itself(node, mask.batch):
+            groups[mask.flags, str(mask.batch)][node] = mask
     require(
-        bool(own),
+        bool(groups),
         "no self-attention in it has a padding mask",
         "compile the whole model, and pass it a [batch, length] attention_mask and no static or filled cache",
     )
-    [(flags, _)] = Counter(flags for _, flags in own.values()).most_common(1)
-    chosen = [node for node, (_, its) in own.items() if its == flags]
-    return own[chosen[0]][0], flags, chosen
+    return max(groups.values(), key=len)
 
 
-def _attends_to_itself(attention: Node) -> bool:
-    """Equal lengths do not show that: the queries of a cross-attention are other tokens, with no padding to skip."""
-    q, k = (arguments(attention)[name] for name in "qk")
-    return same(shape_of(q)[2], shape_of(k)[2]) and bool(_projected_from(q) & _projected_from(k))
-
-
-def _projected_from(node: Any) -> set[Any]:
-    """The inputs of the nearest products behind q or k, along its first operands. None stands for a graph input."""
-    if not isinstance(node, Node) or not node.all_input_nodes:
-        return {None}
-    if calls(node, aten.linear, aten.matmul, aten.mm, aten.addmm, ops._linear, ops._sibling_linear):
-        x = node.args[1 if calls(node, aten.addmm) else 0]
-        while is_cast(x) or calls(x, *RESHAPES):
-            x = first(x)
-        return {x}
-    if calls(node, operator.getitem) and calls(first(node), ops._rotary):
-        return _projected_from(first(node).args[node.args[1]])
-    operands = node.all_input_nodes[: 2 if calls(node, aten.add, aten.cat) else 1]
-    return set().union(
-        *(_projected_from(operand) for operand in operands if has_tensors(operand) and not is_empty(operand))
-    )
+def band_under_finite_fills(masks: Mapping[Node, KeyMask]) -> Band | None:
+    """A row needs no padded key if it has a real one within this band. None if no row ever needs one."""
+    finite = {node: mask for node, mask in masks.items() if mask.is_finite}
+    narrowest = Visibility()
+    for node, mask in finite.items():
+        lowest, highest = mask.band
+        if not mask.stands_alone or not (lowest or 0) <= 0 <= (highest or 0):
+            reason = "a real token may see no key, and then reads the padded ones"
+            raise Refusal(reason, "use a boolean mask, as sdpa does", node)
+        narrowest.limit(lowest, highest)
+    return (narrowest.lowest, narrowest.highest) if finite else None

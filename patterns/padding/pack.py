@@ -1,70 +1,56 @@
 """Moves a graph's per-token work onto packed rows."""
 
+import math
 import operator
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
 from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
 from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
-from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, labelled_rows, takes_loss
-from fusedops.patterns.padding.mask import Flags, find_padding, mask_terms, planned_mask
+from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, takes_loss
+from fusedops.patterns.padding.mask import band_under_finite_fills, find_padding, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
-from fusedops.patterns.refusal import Refusal
 from fusedops.patterns.writes import has_dropout
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:
     """Returns how many attentions now run on packed rows. The graph is as it was if this refuses."""
-    batch, padding, attentions = find_padding(graph)
-    for attention in attentions:
-        _require_a_key_for_each_query(attention, padding)
-    reach = Reach(batch, padding, dict.fromkeys(attentions))
+    masks = find_padding(graph)
+    band, mask = band_under_finite_fills(masks), next(iter(masks.values()))
+    reach = Reach(edit, mask.batch, mask.flags, masks.keys())
     reach.follow(graph)
 
-    edit.move_to(attentions[0])
-    reach.also_kept += filter(None, (labelled_rows(edit, reader, reach) for reader in reach.readers))
-    packer = Packer(edit, reach, KeptRows(edit, attentions[0].args[1], padding, reach.also_kept), padding)  # type: ignore[arg-type]
+    packer = Packer(edit, reach, KeptRows(edit, reach.needs, band))
     changes = []
-    readers = dict.fromkeys([*reach.readers, graph.output_node()])
-    for node in sorted([*reach.packed, *readers]):
+    for node in sorted([*reach.packed, *reach.readers]):
         edit.move_to(node)
-        if node in readers and takes_loss(node, reach):
-            changes += [
-                (node, old, packer.twin(old, axes))
-                for old, axes in zip(node.all_input_nodes, [(-2,), (-1,)], strict=False)
-            ]
-        elif node in readers:
+        if node in reach.packed:
+            packer.twin(node, reach.packed[node])
+        elif takes_loss(node, reach):
+            logits, target = (arguments(node)[name] for name in ("self", "target"))
+            changes += [(node, logits, packer.twin(logits, (-2,))), (node, target, packer.twin(target, (-1,)))]
+        else:
             changes += [
                 (node, old, new) for old in node.all_input_nodes if (new := packer.padded(old, node)) is not old
             ]
-        else:
-            packer.twin(node, reach.packed[node])
     for reader, old, new in changes:
         reader.replace_input_with(old, new)
     edit.erase_unused()
-    return len(attentions)
-
-
-def _require_a_key_for_each_query(attention: Node, padding: Flags) -> None:
-    """Under a finite fill a query with no key gives the mean of all values, the skipped ones too."""
-    named = arguments(attention)
-    sees_itself = (named["lowest_offset"] or 0) <= 0 <= (named["highest_offset"] or 0)
-    if named["empty_rows"] and not (sees_itself and len(mask_terms(attention)) <= 1 - padding.is_bias):
-        raise Refusal(
-            "a real token may see no key, and then reads the padded ones", "use a boolean mask, as sdpa does", attention
-        )
+    return len(masks)
 
 
 class Packer:
-    def __init__(self, edit: Edit, reach: Reach, rows: KeptRows, padding: Flags) -> None:
-        self.edit, self.reach, self.rows, self.padding = edit, reach, rows, padding
+    def __init__(self, edit: Edit, reach: Reach, rows: KeptRows) -> None:
+        self.edit, self.reach, self.rows, self.padding = edit, reach, rows, reach.padding
         self.twins: dict[tuple[Node, Axes], Node] = {}
-        self.axes: dict[Node, Axes] = {}  # of the nodes that are computed on packed rows
+        self.axes: dict[Node, set[Axes]] = defaultdict(set)  # of the nodes that are computed on packed rows
         self.from_input: set[Node] = set()  # twinned all the way back to a graph input that has a row a token
         self.states: set[Node] = set()  # and of those, the ones that have met a weight: hidden states, keys and values
         self.spread: dict[Node, Node] = {}
@@ -73,17 +59,29 @@ class Packer:
         """Before the first attention this works backwards, so that the gather comes as early as it can."""
         if is_written(node):
             return self.rows.gather(node, axes)
-        if (node, axes) not in self.twins:
-            if node in self.reach.attentions:
-                self.twins[node, axes], self.axes[node] = self._attend(node), axes
-            elif operands := self._per_token_operands(node, axes):
-                self.twins[node, axes], self.axes[node] = self._repeat(node, axes, operands), axes
-                self._inherit(node, operands)
+        pending = [(node, axes)]
+        while pending:
+            if pending[-1] in self.twins:
+                pending.pop()
+                continue
+            operands = self._per_token_operands(*pending[-1]) or {}
+            missing = [each for each in operands.items() if each not in self.twins and not is_written(each[0])]
+            if missing:
+                pending += reversed(missing)
             else:
-                self.twins[node, axes] = self.rows.gather(node, axes)
-                if node.op == "placeholder" and node is not self.padding.source and self.reach.batch.spans(node, axes):
-                    self.from_input.add(node)
+                self.twins[pending[-1]] = self._make_twin(*pending[-1], operands)
         return self.twins[node, axes]
+
+    def _make_twin(self, node: Node, axes: Axes, operands: dict[Node, Axes]) -> Node:
+        if node in self.reach.attentions:
+            return self._attend(node)
+        if operands:
+            self.axes[node].add(axes)
+            self._inherit(node, operands)
+            return self._repeat(node, axes, operands)
+        if node.op == "placeholder" and node is not self.padding.source and self.reach.batch.spans(node, axes):
+            self.from_input.add(node)
+        return self.rows.gather(node, axes)
 
     def padded(self, node: Node, reader: Node) -> Node:
         """What the reader takes instead of `node`.
@@ -91,19 +89,14 @@ class Packer:
         Hidden states from before the first attention get zeros like the later ones. Any other early output, such as a
         mask or a table, stays as it is.
         """
-        if node in self.reach.packed or (reader.op == "output" and node in self.states):
+        is_returned = reader.op == "output"
+        if node in self.reach.packed or (is_returned and node in self.states and len(self.axes[node]) == 1):
             if node not in self.spread:
-                spread = self.rows.spread(
-                    self.twin(node, self.axes[node]), self.axes[node], self.reach.fills.get(node, 0)
-                )
+                axes = self.reach.packed.get(node) or min(self.axes[node])
+                spread = self.rows.spread(self.twin(node, axes), axes, self.reach.fills.get(node, 0))
                 self.spread[node] = self.edit.laid_out_like(node, spread)
             return self.spread[node]
-        if (
-            reader.op == "output"
-            and calls(node, aten.slice)
-            and first(node) in self.states
-            and first(node) not in self.reach.packed
-        ):
+        if is_returned and self.reach.is_end_of_cache(node) and first(node) not in self.reach.packed:
             return self.edit.emit(node.target, self.padded(first(node), reader), *node.args[1:], **node.kwargs)
         return node
 
@@ -118,6 +111,7 @@ class Packer:
         if node not in self.reach.packed:
             movable = node.op == "call_function" and not is_written(*node.all_input_nodes) and has_tensors(node)
             movable = movable and not has_dropout(node)  # the padded one may stay, and the two masks would differ
+            movable = movable and node not in self.reach.readers  # its operands have their tokens along other axes
             if not movable or not batch.spans(node, axes) or not self.edit.has_modes_of(node):
                 return None
             if calls(node, operator.getitem) and not self._per_token_operands(first(node), axes):
@@ -153,14 +147,25 @@ class Packer:
         options: list[Any] = [named["scale"], named["softcap"], *band, self.edit.item(plan, 0), self.edit.item(plan, 1)]
         packing = rows.offsets, rows.positions, rows.length
         options += [named["bias"], named["second_bias"], named["dropout_p"]]
-        y = emit(ops._packed_attention.default, q, k, v, *packing, *options)
+        y = emit(ops._packed_attention.default, q, k, v, *packing, *options, None, self._empty_rows(node))
         return emit(aten.unsqueeze.default, emit(aten.transpose.int, y, 0, 1), 0)
+
+    def _empty_rows(self, attention: Node) -> Node | None:
+        """The mean of V is right for the samples that are kept whole. No other sample shows a row that takes it."""
+        named, axes = arguments(attention), self.reach.packed[attention]
+        old = named["empty_rows"]
+        if calls(old, aten.full_like):
+            shape = [self.rows.samples, *self.edit.shape(value(old).shape[1:])]
+            return self.edit.emit(aten.full.default, shape, math.nan, dtype=torch.float32, device=value(old).device)
+        if old is None or not self.rows.has_whole_samples:
+            return None
+        v = self.rows.spread(self.twin(named["v"], axes), axes, fill=None)
+        return self.edit.emit(aten.mean.dim, v, [2], True, dtype=torch.float32)
 
     def _mask(self, attention: Node) -> Node:
         mask = planned_mask(attention)
         if mask and not self.padding.is_bias:
             return mask
-        real = self.edit.emit_once(
-            aten.unsqueeze.default, self.edit.emit_once(aten.unsqueeze.default, self.rows.real, 1), 1
-        )
-        return self.edit.emit_once(aten.logical_and.default, mask, real) if mask else real
+        once = self.edit.emit_once
+        kept = once(aten.unsqueeze.default, once(aten.unsqueeze.default, self.rows.kept, 1), 1)
+        return once(aten.logical_and.default, mask, kept) if mask else kept

@@ -1,81 +1,87 @@
-"""Follows the results of the packed attentions through the graph, and proves that nothing needs the skipped rows.
+"""Follows the results of the packed attentions through the graph, and proves for each reader which rows it needs.
 
-A skipped row holds zeros where eager holds a value. Padding again around an op that mixes tokens would therefore change
-the real ones, so such an op turns the whole graph down.
+A skipped row holds zeros where eager holds a value. Only a returned tensor that runs along the length may show that.
+A reader with no proof turns the whole graph down.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from fusedops.ops.registry import ops
+from fusedops.patterns.edit import Edit
 from fusedops.patterns.nodes import (
-    RESHAPES,
     arguments,
     aten,
     calls,
     first,
     is_cast,
+    is_tensor,
     is_written,
+    may_need_gradient,
     number,
     operands,
     rounded,
-    same,
     value,
 )
-from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, links, shape_of
-from fusedops.patterns.padding.mask import Flags, inputs_behind, key_padding
-from fusedops.patterns.refusal import Refusal
+from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, inputs_behind, is_equal, is_one, shape_of
+from fusedops.patterns.padding.mask import SHOWING_BIAS, Flags, key_mask
+from fusedops.patterns.padding.needs import Needs
+from fusedops.patterns.padding.picks import Pick
+from fusedops.patterns.refusal import NoMatch, Refusal, expect
+from fusedops.patterns.scores import LOW_ADDEND
 
 READS_NO_VALUES = (aten.sym_size, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
-SELECTIONS = (aten.slice, aten.narrow, aten.select, aten.index_select)
+LOSSES = (aten.cross_entropy_loss, aten.nll_loss_nd, ops.linear_cross_entropy)
+MOST_PICKED = 0.5  # the share of the tokens that one reader may ask for. Beyond it there is little left to skip.
 
 
-@dataclass
 class Reach:
-    batch: Batch
-    padding: Flags
-    attentions: Collection[Node]  # in order
-
-    packed: dict[Node, Axes] = field(default_factory=dict)  # these run on packed rows
-    readers: list[Node] = field(default_factory=list)  # these read one of them, padded again
-    fills: dict[Node, float] = field(default_factory=dict)  # what eager has in the skipped rows, where that is known
-    also_kept: list[Flags | int] = field(default_factory=list)  # tokens, or a position, that some reader needs
-
-    # Padded results whose rows are each either right or skipped, with the node that last moved their rows.
-    _loose: dict[Node, Node] = field(default_factory=dict)
+    def __init__(self, edit: Edit, batch: Batch, padding: Flags, attentions: Collection[Node]) -> None:
+        """The attentions are in order."""
+        self.edit, self.batch, self.padding, self.attentions = edit, batch, padding, attentions
+        self.packed: dict[Node, Axes] = {}  # these run on packed rows
+        self.readers: dict[Node, None] = {}  # these read one of them, padded again
+        self.fills: dict[Node, float] = {}  # what eager has in the skipped rows, where that is known
+        self.needs = Needs(edit, next(iter(attentions)), batch, padding, self.packed)
+        self._picks: dict[Node, Pick] = {}  # readers whose results still hold skipped rows
 
     def follow(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            reached = [x for x in node.all_input_nodes if x in self.packed or x in self._loose]
+        for node in list(graph.nodes):
+            reached = [x for x in node.all_input_nodes if x in self.packed or x in self._picks]
             if node in self.attentions:
                 self._take_attention(node, reached)
-            elif not reached or (not self._returns_with_the_mask_added(node) and self._take_per_token(node, reached)):
-                continue
             elif node.op == "output":
-                self.readers.append(node)
-                for result in filter(self.packed.__contains__, reached):
-                    self._is_masked(result)  # logits that the model itself masks stay masked
-            elif self._ignores_skipped_rows(node, reached) or self._take_loose(node, reached):
-                self.readers.append(node)
-            else:
-                name = str(getattr(node.target, "overloadpacket", node.target)).rpartition(".")[2]
-                raise Refusal(
-                    f"`{name}` may read padded rows", "mask its input, or move it out of the compiled code", node
-                )
+                self._take_outputs(reached)
+                self.readers[node] = None
+            elif reached and (self._added_mask(node) or not self._take_per_token(node, reached)):
+                try:
+                    self._take_reader(node, reached)
+                except NoMatch:
+                    raise _refusal(node) from None
+                self.readers[node] = None
+
+    def is_end_of_cache(self, node: Node) -> bool:
+        """The last tokens of K or V, as a sliding window's cache returns them. They still run along the length."""
+        if not calls(node, aten.slice) or not _is_only_returned(node):
+            return False
+        named = arguments(node)
+        is_cache = any(x in self.attentions and named["self"] in x.args[1:3] for x in named["self"].users)
+        return is_cache and named["dim"] in (2, -2) and named["step"] == 1
 
     def _take_attention(self, node: Node, reached: list[Node]) -> None:
-        axes, empty_rows = self.batch.heads_axes(), arguments(node)["empty_rows"]
-        fits = all(x is empty_rows or (x in node.args[:3] and self.packed.get(x) == axes) for x in reached)
+        axes, others = self.batch.heads_axes(), arguments(node)
+        rows = [others.pop(name) for name in "qkv"]
+        fits = all(x in rows and self.packed.get(x) == axes and x not in others.values() for x in reached)
         if not fits or is_written(node, *node.all_input_nodes):
             raise Refusal("an attention's inputs are not plain rows of tokens", at=node)
         self.packed[node] = axes
 
     def _take_per_token(self, node: Node, reached: list[Node]) -> bool:
-        if any(x in self._loose for x in reached) or not has_tensors(node) or is_written(node, *reached):
+        if any(x in self._picks for x in reached) or not has_tensors(node) or is_written(node, *reached):
             return False
         axes = self.batch.result_axes(node, reached[0], self.packed[reached[0]])
         wanted = axes and self.batch.spans(node, axes) and self.batch.operand_axes(node, axes)
@@ -84,60 +90,102 @@ class Reach:
         self.packed[node] = axes
         return True
 
-    def _ignores_skipped_rows(self, node: Node, reached: list[Node]) -> bool:
-        if is_written(*reached):
-            return False
-        if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node) or self._returns_with_the_mask_added(node):
-            return True
-        if calls(
-            node, aten.cross_entropy_loss, ops.linear_cross_entropy
-        ):  # by convention, the labels of padded rows are ignored
-            self._require_no_averaged_rows(node)
-            return reached == [first(node)] and len(shape_of(first(node))) == 2 and self._has_rows(first(node))
-        if any(x in self._loose for x in reached):
-            return False
-        if calls(node, ops._attention):
-            return self._is_cross_attention(node, reached)
-        return self._picks_one_position(node) or all(map(self._is_masked, reached))
+    def _take_outputs(self, results: list[Node]) -> None:
+        """Logits that the model itself masks stay masked."""
+        for result in results:
+            if result in self._picks:
+                raise _refusal(result)
+            if (masked := self._masked(result)) and masked[1] != 0:
+                try:
+                    self._keep_masked(result, *masked)
+                except NoMatch:
+                    raise _refusal(result) from None
 
-    def _returns_with_the_mask_added(self, node: Node) -> bool:
-        """As in `logits + (1 - mask) * -10000`. Zeros there would undo the model's own masking."""
-        if not all(user.op == "output" for user in node.users):
-            return False
-        addends = (x for own, x in operands(node, aten.add) if own in self.packed and isinstance(x, Node))
-        return any(
-            inputs_behind(addend) == inputs_behind(self.padding.source)
-            for addend in addends
-            if addend not in self.packed
-        )
+    def _take_reader(self, node: Node, reached: list[Node]) -> None:
+        """Keeps the rows that the node needs. Raises NoMatch if it cannot tell which they are."""
+        expect(not is_written(*reached))
+        if calls(node, *READS_NO_VALUES) or _is_for_empty_rows(node) or self.is_end_of_cache(node):
+            return
+        if added := self._added_mask(node):
+            own, addend = added
+            counts = self.edit.emit(aten.le.Scalar, self.needs.early(addend), LOW_ADDEND)
+            self.needs.keep_numbered(self._pick(own).numbers, self.edit.emit(aten.logical_not.default, counts))
+        elif calls(node, *LOSSES) and reached == [first(node)]:
+            self._keep_labelled(node)
+        elif all(masks := [self._masked(x) for x in reached]):
+            for result, masked in zip(reached, masks, strict=True):
+                self._keep_masked(result, *expect(masked))
+        elif calls(node, ops._attention):
+            self._keep_keys(node, reached)
+        elif (position := self._position(node)) is not None:
+            self.needs.rows.append(position)
+        else:
+            expect(len(reached) == 1 and not is_written(node))
+            pick = self._pick(reached[0]).after(node, reached[0], self.needs)
+            if pick.share <= MOST_PICKED:
+                self.needs.keep_numbered(pick.numbers)
+            else:
+                self._picks[node] = pick
 
-    def _require_no_averaged_rows(self, loss: Node) -> None:
-        """Under left padding, a shifted loss reads a row with no key, which a finite fill makes a mean of all V."""
-        for named in map(arguments, self.attentions):
-            if named["highest_offset"] is not None and calls(named["empty_rows"], aten.mean):
-                reason = "its loss may read a padded row that averages all the others"
-                raise Refusal(reason, "use a boolean mask, as sdpa does", loss)
+    def _pick(self, node: Node) -> Pick:
+        expect(is_tensor(node))
+        return self._picks.get(node) or Pick(self.needs.numbers(node, self.packed[node]))
 
-    def _is_cross_attention(self, node: Node, reached: list[Node]) -> bool:
-        """Keys that its own mask hides can hold anything finite."""
-        padding, axes = key_padding(node), self.batch.heads_axes()
-        keys_only = all(x in node.args[1:3] and x is not first(node) and self.packed[x] == axes for x in reached)
-        return keys_only and padding is not None and self._keep(padding[1])
+    def _position(self, node: Node) -> int | None:
+        """The one position that a pooler takes, which costs less to keep than a list of tokens."""
+        if not calls(node, aten.select, aten.slice) or first(node) not in self.packed:
+            return None
+        named, shape, axis = arguments(node), shape_of(first(node)), self.packed[first(node)][-1]
+        if named["dim"] % len(shape) - len(shape) != axis or not is_equal(shape[axis], self.batch.length):
+            return None
+        if calls(node, aten.select):
+            return named["index"] if isinstance(named["index"], int) else None
+        return named["start"] or 0 if named["start"] in (None, 0, -1) and is_one(shape_of(node)[axis]) else None
 
-    def _picks_one_position(self, node: Node) -> bool:
-        if not calls(node, aten.select, aten.slice):
-            return False
-        named, shape, axes = arguments(node), shape_of(first(node)), self.packed[first(node)]
-        if named["dim"] % len(shape) - len(shape) != axes[-1] or not same(shape[axes[-1]], self.batch.length):
-            return False
-        position = named["index"] if calls(node, aten.select) else named["start"] or 0
-        if not isinstance(position, int) or not (calls(node, aten.select) or shape_of(node)[axes[-1]] == 1):
-            return False
-        self.also_kept.append(position)
-        return True
+    def _added_mask(self, node: Node) -> tuple[Node, Node] | None:
+        """The terms of a returned `logits + (1 - mask) * -10000`. Zeros there would undo the model's own masking."""
+        for own, addend in operands(node, aten.add) if _is_only_returned(node) else ():
+            is_apart = own in self.packed and is_tensor(addend) and addend not in self.packed
+            if is_apart and addend not in self._picks and inputs_behind(addend) == inputs_behind(self.padding.source):
+                return own, addend
+        return None
 
-    def _is_masked(self, result: Node) -> bool:
-        """Whether eager too has one constant in the padded rows, as before a masked mean or maximum."""
+    def _keep_labelled(self, loss: Node) -> None:
+        """A loss needs the rows whose labels it does not ignore. A soft label ignores its row if it is all zeros."""
+        emit, named, logits = self.edit.emit, arguments(loss), first(loss)
+        classes = -1 if calls(loss, ops.linear_cross_entropy) else 1
+        expect(value(logits).dim() >= 2 and logits not in list(named.values())[1:])
+        pick, target = self._pick(logits), named["target"]
+        expect(not pick.varies_along(classes))
+        if value(target).is_floating_point():
+            expect(number(named["label_smoothing"]) == 0 and not (self.edit.trains and may_need_gradient(target)))
+            labelled = emit(aten.any.dim, emit(aten.ne.Scalar, self.needs.early(target), 0), classes)
+        else:
+            target, ignored = self.needs.early((target, named["ignore_index"]))
+            labelled = emit(aten.ne.Scalar, self.edit.cast(target, torch.int64), ignored)
+        if self.packed.get(logits) == (-2,) and value(logits).dim() == 2:
+            self.needs.keep(Flags(labelled, True))
+        else:
+            self.needs.keep_numbered(emit(aten.squeeze.dim, pick.numbers, classes), labelled)
+
+    def _keep_keys(self, attention: Node, reached: list[Node]) -> None:
+        """A cross-attention needs the keys that its mask shows, and under a finite fill all of them if it shows none."""
+        others = arguments(attention)
+        rows, axes = [others.pop(name) for name in "kv"], self.batch.heads_axes()
+        expect(all(x in rows and self.packed.get(x) == axes and x not in others.values() for x in reached))
+        mask = expect(key_mask(attention))
+        self.needs.keep(mask.flags)
+        if mask.is_finite:
+            expect(mask.stands_alone and mask.band == (None, None))
+            emit, sizes = self.edit.emit, [self.needs.samples, self.needs.length]
+            flags = Flags(self.needs.early(mask.flags.source), mask.flags.nonzero, mask.flags.is_bias)
+            seen = emit(aten.any.dim, flags.emit(self.edit, sizes, SHOWING_BIAS), 1, True)
+            self.needs.keep(Flags(emit(aten.expand.default, seen, sizes), False))
+
+    def _masked(self, result: Node) -> tuple[Flags, float] | None:
+        """The constant that eager has outside these tokens, as before a masked mean or maximum."""
+        if result not in self.packed:
+            return None
         node = result
         types: list[Any] = []
         while is_cast(node) and first(node) in self.packed:
@@ -149,42 +197,25 @@ class Reach:
         elif calls(node, aten.where) and len(node.args) == 3:
             options = [(first(node), True, number(node.args[2])), (first(node), False, number(node.args[1]))]
         for mask, truth, fill in options:
-            known = isinstance(mask, Node) and has_tensors(mask) and mask not in self.packed
-            if (
-                known
-                and fill is not None
-                and (flags := Flags.of(mask, self.packed[node], self.batch, truth))
-                and self._keep(flags)
-            ):
-                self.fills[result] = reduce(rounded, types, fill)
-                return True
-        return False
+            if is_tensor(mask) and mask not in self.packed and fill is not None:
+                flags = Flags.of(mask, self.packed[node], self.batch, truth)
+                if flags and not (self.edit.trains and may_need_gradient(flags.source)):
+                    return flags, reduce(rounded, types, fill)
+        return None
 
-    def _keep(self, flags: Flags) -> bool:
+    def _keep_masked(self, result: Node, flags: Flags, fill: float) -> None:
         """Whatever these flags show is computed, so it does not matter whether they are the padding mask."""
-        ready = flags.source < next(iter(self.attentions))
-        self.also_kept += [flags] if ready else []
-        return ready
+        self.needs.keep(flags)
+        self.fills[result] = fill
 
-    def _has_rows(self, node: Node) -> bool:
-        return node in self._loose or -1 not in self.packed[node]
 
-    def _take_loose(self, node: Node, reached: list[Node]) -> bool:
-        """Ops that pick rows, and then ops on each row by itself, as in a classification head or before a loss."""
-        origins = {self._loose.get(x, x) for x in reached}
-        if not has_tensors(node) or len(origins) > 1 or not all(map(self._has_rows, reached)) or is_written(*reached):
-            return False
-        if reached == node.all_input_nodes[:1] and _moves_whole_rows(node):
-            if _picks_by_constants(node, first(node) in self._loose):
-                return False
-            self._loose[node] = node
-            return True
-        found, rank = links(node) or {}, len(shape_of(node))
-        rows = {axis: axis for axis in range(-rank, -1)}
-        if not all(len(shape_of(x)) == rank and x in found and rows.items() <= found[x].items() for x in reached):
-            return False
-        self._loose[node] = origins.pop()
-        return True
+def _refusal(node: Node) -> Refusal:
+    name = str(getattr(node.target, "overloadpacket", node.target)).rpartition(".")[2]
+    return Refusal(f"`{name}` may read padded rows", "mask its input, or move it out of the compiled code", node)
+
+
+def _is_only_returned(node: Node) -> bool:
+    return all(user.op == "output" for user in node.users)
 
 
 def _is_for_empty_rows(node: Node) -> bool:
@@ -196,20 +227,3 @@ def _is_for_empty_rows(node: Node) -> bool:
         return others.pop("empty_rows") in (node, *node.users) and node not in others.values()
 
     return calls(node, aten.mean) and all(calls(x, ops._attention) and only_for_that(x) for x in readers)
-
-
-def _picks_by_constants(node: Node, is_loose: bool) -> bool:
-    """Such a row is wanted whatever the mask says, and here we can no longer tell which token's it is."""
-    if calls(node, aten.index, aten.index_select):
-        return not any(map(inputs_behind, node.all_input_nodes[1:]))
-    return is_loose and (
-        calls(node, aten.select) or (calls(node, *SELECTIONS) and shape_of(node)[arguments(node)["dim"]] == 1)
-    )
-
-
-def _moves_whole_rows(node: Node) -> bool:
-    if not calls(node, *SELECTIONS, *RESHAPES, aten.squeeze, aten.unsqueeze, aten.index):
-        return False
-    before, after, named = shape_of(first(node)), shape_of(node), arguments(node)
-    along_rows = not calls(node, *SELECTIONS) or named["dim"] % len(before) != len(before) - 1
-    return along_rows and len(named.get("indices", ())) < len(before) and bool(after) and same(before[-1], after[-1])

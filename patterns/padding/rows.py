@@ -5,7 +5,6 @@ the same on both.
 """
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,37 +13,62 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 
 from fusedops.ops.registry import ops
 from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import aten, same, value
-from fusedops.patterns.padding.axes import Axes, shape_of
-from fusedops.patterns.padding.mask import HIDING_BIAS, Flags
+from fusedops.patterns.nodes import aten, value
+from fusedops.patterns.padding.axes import Axes, is_one, shape_of
+from fusedops.patterns.padding.mask import SHOWING_BIAS, Band
+from fusedops.patterns.padding.needs import Needs
 
 
 class KeptRows:
-    def __init__(self, edit: Edit, keys: Node, padding: Flags, also_kept: Iterable[Flags | int]) -> None:
-        """`keys` is any [batch, heads, length, dim] tensor that has the batch's sizes."""
+    def __init__(self, edit: Edit, needs: Needs, band: Band | None) -> None:
+        """`band` is where a row must have a real key, or else it reads every row of its sample."""
         self.edit, emit = edit, edit.emit
-        self.samples, self.length = (edit.size(keys, axis) for axis in (0, 2))
-        self.real = self._flags(padding)
+        self.samples, self.length = sizes = [needs.samples, needs.length]
+        places = emit(aten.arange.default, self.length, device=needs.device)
+        real = needed = needs.padding.emit(edit, sizes)
+        for more in dict.fromkeys(needs.rows):
+            needed = self._either(needed, self._at(places, more) if isinstance(more, int) else more.emit(edit, sizes))
 
-        # By convention a pooler reads each sample's first row, and a shifted loss the row before each real token.
-        places = emit(aten.arange.default, self.length, device=value(keys).device)
-        kept = emit(aten.logical_or.default, self.real, emit(aten.roll.default, self.real, [-1], [1]))
-        wrapped = emit(aten.eq.Scalar, places, edit.size_op(operator.sub, self.length, 1))
-        kept = emit(aten.where.self, wrapped, self.real, kept)
-        for more in dict.fromkeys([0, *also_kept]):
-            if isinstance(more, int):
-                place = more if more >= 0 else edit.size_op(operator.add, self.length, more)
-                kept = emit(aten.logical_or.default, kept, emit(aten.eq.Scalar, places, place))
-            elif more != padding:
-                kept = emit(aten.logical_or.default, kept, self._flags(more))
-        self.skipped = emit(aten.logical_not.default, kept)
-        self._number(kept, places)
+        # By convention, code after the graph reads each sample's first row, and the row before each real token.
+        before = emit(aten.where.self, self._at(places, -1), real, emit(aten.roll.default, real, [-1], [1]))
+        usual = self._either(before, self._at(places, 0))
+        self.kept = shown = self._either(needed, usual)
+        self.has_whole_samples = band is not None and (bool(needs.rows) or needs.padding.is_bias)
+        if band is not None:
+            right = self._has_key(needs.padding.emit(edit, sizes, SHOWING_BIAS), places, band)
+            if self.has_whole_samples:
+                lacking = emit(aten.logical_and.default, needed, emit(aten.logical_not.default, right))
+                whole = emit(aten.any.dim, lacking, 1, True)
+                self.kept, right = self._either(self.kept, whole), self._either(right, whole)
+            shown = emit(aten.logical_and.default, shown, right)
+        self.skipped = emit(aten.logical_not.default, self.kept)
+        self.hidden = self.skipped if shown is self.kept else emit(aten.logical_not.default, shown)
+        self._number(self.kept, places)
 
-    def _flags(self, flags: Flags) -> Node:
-        source = self.edit.emit(aten.reshape.default, flags.source, [self.samples, self.length])
-        if flags.is_bias:
-            return self.edit.emit(aten.logical_not.default, self.edit.emit(aten.le.Scalar, source, HIDING_BIAS))
-        return self.edit.emit(aten.ne.Scalar if flags.nonzero else aten.eq.Scalar, source, 0)
+    def _either(self, a: Node, b: Node) -> Node:
+        return self.edit.emit(aten.logical_or.default, a, b)
+
+    def _at(self, places: Node, position: int) -> Node:
+        place = position if position >= 0 else self.edit.size_op(operator.add, self.length, position)
+        return self.edit.emit(aten.eq.Scalar, places, place)
+
+    def _has_key(self, keys: Node, places: Node, band: Band) -> Node:
+        """Whether one of `keys` lies within the band around each token."""
+        emit, (lowest, highest) = self.edit.emit, band
+        if lowest is None and highest is None:
+            return emit(aten.any.dim, keys, 1, True)
+        before = emit(aten.constant_pad_nd.default, emit(aten.cumsum.default, keys, 1), [1, 0])
+
+        def count_before(offset: int) -> Node:
+            ends = emit(aten.clamp.default, emit(aten.add.Tensor, places, offset), 0, self.length)
+            return emit(aten.index_select.default, before, 1, ends)
+
+        to_the_end = emit(aten.slice.Tensor, before, 1, -1) if highest is None else count_before(highest + 1)
+        return (
+            emit(aten.gt.Scalar, to_the_end, 0)
+            if lowest is None
+            else emit(aten.gt.Tensor, to_the_end, count_before(lowest))
+        )
 
     def _number(self, kept: Node, places: Node) -> None:
         """A skipped token shares the slot of the last kept one before it, which there always is."""
@@ -80,7 +104,7 @@ class KeptRows:
         """The twin of a padded tensor, which may be broadcast over the samples, the length or both."""
         emit, shape = self.edit.emit, shape_of(node)
         indices = zip(axes, (self.sample_of, self.positions) if len(axes) == 2 else (self.rows,), strict=True)
-        varying = {axis: index for axis, index in indices if -axis <= len(shape) and not same(shape[axis], 1)}
+        varying = {axis: index for axis, index in indices if -axis <= len(shape) and not is_one(shape[axis])}
         if not varying:
             return node
         for _ in range(-min(axes) - len(shape)):
@@ -92,19 +116,19 @@ class KeptRows:
             picked = emit(aten.unsqueeze.default, picked, 1)
         return emit(aten.movedim.intlist, picked, list(range(len(axes))), list(axes[::-1]))
 
-    def spread(self, twin: Node, axes: Axes, fill: float = 0) -> Node:
-        """The padded tensor again."""
+    def spread(self, twin: Node, axes: Axes, fill: float | None = 0) -> Node:
+        """The padded tensor again. With no `fill`, every kept row shows, and the others hold any value."""
         emit = self.edit.emit
         rows = emit(aten.movedim.intlist, twin, list(axes[::-1]), list(range(len(axes))))
         rows = emit(aten.squeeze.dim, rows, 1) if len(axes) == 2 else rows
         if self.edit.trains:  # the backward of a scatter is a gather, where that of a gather would add atomically
             sizes = [self.samples, self.length, *self.edit.shape(value(rows).shape[1:])]
-            padded = emit(aten.new_full.default, rows, sizes, fill)
+            padded = emit(aten.new_full.default, rows, sizes, fill or 0)
             padded = emit(aten.index_put.default, padded, [self.sample_of, self.positions], rows)
         else:
-            skipped = emit(
-                aten.reshape.default, self.skipped, [self.samples, self.length, *[1] * (value(rows).dim() - 1)]
-            )
-            padded = emit(aten.masked_fill.Scalar, emit(aten.index.Tensor, rows, [self.slots]), skipped, fill)
+            padded = emit(aten.index.Tensor, rows, [self.slots])
+        if fill is not None and not (self.edit.trains and self.hidden is self.skipped):
+            sizes = [self.samples, self.length, *[1] * (value(rows).dim() - 1)]
+            padded = emit(aten.masked_fill.Scalar, padded, emit(aten.reshape.default, self.hidden, sizes), fill)
         padded = padded if len(axes) == 2 else emit(aten.flatten.using_ints, padded, 0, 1)
         return emit(aten.movedim.intlist, padded, list(range(len(axes))), list(axes))

@@ -1,4 +1,4 @@
-"""Runs each row of the manual's porting table, as it is written there, beside what the other library's call computes."""
+"""Runs each row of the manual's porting table, as written there, beside what the other library's call computes."""
 
 import itertools
 import math

@@ -159,12 +159,14 @@ def test_pooled_outputs_logits_and_losses_are_unchanged(device, name, auto, resu
     assert_accurate(actual, model(**inputs)[result], exact_twin(model)(**inputs)[result])
 
 
-def test_a_loss_that_reads_an_average_of_padded_rows_leaves_the_graph_padded():
-    model, inputs = build("llama", "cpu", auto=hf.AutoModelForCausalLM, attn_implementation="eager"), batch("cpu")
+def test_a_loss_that_reads_an_average_of_padded_rows_gets_it(device):
+    """Under a finite fill, the row before a left-padded sample's first token takes the mean of all its values."""
+    need_attention(device, torch.float32)
+    model, inputs = build("llama", device, auto=hf.AutoModelForCausalLM, attn_implementation="eager"), batch(device)
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     compiled, backend = packing(model)
     torch.testing.assert_close(compiled(**inputs).loss, model(**inputs).loss)
-    assert "averages all the others" in str(backend.report)
+    assert backend.report.packed == LAYERS, str(backend.report)
 
 
 @pytest.mark.slow

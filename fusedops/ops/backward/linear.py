@@ -22,7 +22,9 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def _input_gradient(gradients: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    terms = [each for dy, weight in zip(gradients, weights, strict=True) for each in (as_matrix(dy), addressable(weight))]
+    terms = [
+        each for dy, weight in zip(gradients, weights, strict=True) for each in (as_matrix(dy), addressable(weight))
+    ]
     dx = torch.mm(*terms) if len(weights) == 1 else ops._linear_backward.default(*terms)
     return dx.view(*gradients[0].shape[:-1], dx.shape[1])
 

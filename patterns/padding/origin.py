@@ -1,0 +1,49 @@
+"""Proves that an attention's queries are the same tokens as its keys.
+
+Equal lengths do not show that: the queries of a cross-attention are other tokens, which its mask does not describe.
+"""
+
+import operator
+
+from torch.fx import Node
+
+from fusedops.ops.registry import ops
+from fusedops.patterns.nodes import arguments, aten, calls, first
+from fusedops.patterns.padding.axes import PIECES, Axes, Batch, inputs_behind, is_one, shape_of
+
+
+def attends_to_itself(attention: Node, batch: Batch) -> bool:
+    """Walks back from q and k through per-token ops. Whatever holds tokens for one must hold them for the other."""
+    q, k = (arguments(attention)[name] for name in "qk")
+    frontier: dict[tuple[Node, Axes], set[str]] = {}
+    for side, node in (("q", q), ("k", k)):
+        frontier.setdefault((node, batch.heads_axes()), set()).add(side)
+    met = False
+    while frontier:
+        node, axes = place = max(frontier)
+        marks = frontier.pop(place)
+        shared = marks >= {"q", "k"}
+        if not batch.spans(node, axes):
+            continue
+        # Two pieces of [2, batch, length, ...] may well be two texts.
+        if shared and not ("piece" in marks and _has_outer_axes(node, axes)):
+            met = True
+            continue
+        operands = None if shared and calls(node, aten.cat, aten.stack) else _operands(node, axes, batch)
+        if operands is None and inputs_behind(node):
+            return False
+        for earlier in (operands or {}).items():
+            frontier.setdefault(earlier, set()).update(marks, ["piece"] * calls(node, *PIECES))
+    return met
+
+
+def _has_outer_axes(node: Node, axes: Axes) -> bool:
+    shape = shape_of(node)
+    return any(axis not in axes and not is_one(shape[axis]) for axis in range(-len(shape), max(axes)))
+
+
+def _operands(node: Node, axes: Axes, batch: Batch) -> dict[Node, Axes] | None:
+    if calls(node, operator.getitem) and calls(first(node), ops._rotary):  # one launch, but q does not read k
+        named = arguments(first(node))
+        return dict.fromkeys((named["k" if node.args[1] else "q"], named["cos"], named["sin"]), axes)
+    return batch.operand_axes(node, axes) if node.op == "call_function" else None
