@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch import config as partitioner
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fusedops import _native, patterns
 from fusedops.options import Options
+from fusedops.patterns import joint
 from fusedops.patterns.retrace import is_broken_off
 from fusedops.patterns.training import FUNCTIONS
 from fusedops.report import Report
@@ -34,46 +33,55 @@ def _as_list(passes: Any) -> list[Any]:
     return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
 
 
-class RewritePass(CustomGraphPass):
-    """Rewrites one graph of Dynamo's, after any pass that the user had set."""
+class Pass(CustomGraphPass):
+    """One of our steps at one of Inductor's hooks, after any pass that the user had set there."""
 
-    def __init__(self, root: GraphModule, options: Options, earlier: Any) -> None:
-        self.root, self.options = root, options
-        self.earlier = _as_list(earlier)
-        self.report: Report | None = None
+    def __init__(self, step: Callable[[Graph], None], key: str, earlier: Any) -> None:
+        self.step, self.key, self.earlier = step, key, _as_list(earlier)
 
     def __call__(self, graph: Graph) -> None:
-        for earlier in self.earlier:
-            earlier(graph)
-        if graph is self.root.graph:  # the hook also sees the bodies of higher-order ops
-            self.report = patterns.rewrite(self.root, self.options)
+        for each in (*self.earlier, self.step):
+            each(graph)
 
-    def uuid(self) -> str:
-        return f"{source_digest()} {self.options.families} {self.options.skip_padding}"
+    def uuid(self) -> str | None:
+        """None turns Inductor's cache off, as a user's pass with no key does by itself."""
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        return None if None in keys else " ".join([self.key, *map(repr, keys)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor copies and pickles its settings. The graph and the user's passes have no place in those."""
         return str, (self.uuid(),)
 
-    def __deepcopy__(self, memo: object) -> "RewritePass":
+    def __deepcopy__(self, memo: object) -> "Pass":
         return self
 
 
-class KeepSeeds(CustomGraphPass):
-    """Under a memory budget the backward would draw dropout's seeds again, and so get other masks."""
+class EarlyPass(Pass):
+    """It runs before Inductor looks in its caches, so what the user's passes did is in the key already."""
 
-    def __init__(self, earlier: Any) -> None:
-        self.earlier = _as_list(earlier)
+    def uuid(self) -> str:
+        return self.key
 
-    def __call__(self, graph: Graph) -> None:
-        for earlier in self.earlier:
-            earlier(graph)
-        for node in graph.nodes:
-            if str(node.target).startswith(("prims.inductor_seeds", "aten.randint")):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
-    def uuid(self) -> str | None:
-        return None if self.earlier else source_digest()
+class Compilation:
+    """Our steps on one graph of Dynamo's."""
+
+    def __init__(self, root: GraphModule, options: Options) -> None:
+        self.root, self.options = root, options
+        self.key = f"{source_digest()} {options.families} {options.skip_padding}"
+        self.report: Report | None = None
+
+    def rewrite(self, graph: Graph) -> None:
+        if graph is self.root.graph:  # the hook also sees the bodies of higher-order ops
+            self.report = patterns.rewrite(self.root, self.options)
+
+    def before_joint_passes(self, graph: Graph) -> None:
+        misses = self.report.skipped if self.report else []
+        joint.hide_softmaxes(graph, any(miss.family in ("attention", "graph") and not miss.is_limit for miss in misses))
+
+    def after_joint_passes(self, graph: Graph) -> None:
+        joint.show_softmaxes(graph)
+        joint.keep_random_draws(graph)
 
 
 class Backend:
@@ -110,26 +118,28 @@ class Backend:
         def current(name: str) -> Any:
             return settings.get(name, getattr(config, name))
 
-        rewrite = RewritePass(module, options, current("pre_grad_custom_pass"))
-        settings["pre_grad_custom_pass"] = rewrite
-        # The pass runs before Inductor looks in its caches, so its guards and its warning hold on a warm start too.
+        steps = Compilation(module, options)
+        for hook, kind, step in (
+            ("pre_grad_custom_pass", EarlyPass, steps.rewrite),
+            ("joint_custom_pre_pass", Pass, steps.before_joint_passes),
+            ("joint_custom_post_pass", Pass, steps.after_joint_passes),
+        ):
+            settings[hook] = kind(step, steps.key, current(hook))
+        # The rewrite runs before Inductor looks in its caches, so its guards and its warning hold on a warm start too.
         # The rewritten graph is then part of the key, and this dictionary, which Inductor hashes, adds our source.
         # It also says that a graph with our differentiable functions in it may be cached.
         if hasattr(config, "pre_grad_pass_timing"):
             settings["pre_grad_pass_timing"] = "early"
         keys = "unsafe_marked_cacheable_functions"
         names = [f"{function.__module__}.{function.__name__}" for function in FUNCTIONS]
-        settings[keys] = current(keys) | dict.fromkeys(["fusedops", *names], rewrite.uuid())
-
-        if partitioner.activation_memory_budget < 1 or partitioner.aggressive_recomputation:
-            settings["joint_custom_post_pass"] = KeepSeeds(current("joint_custom_post_pass"))
+        settings[keys] = current(keys) | dict.fromkeys(["fusedops", *names], steps.key)
 
         if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
-            rewrite.report = patterns.rewrite(module, options)
+            steps.rewrite(module.graph)
             module.recompile()
         compiled = run_inductor(settings)
-        if rewrite.report and options.families:
-            self._warn_once(module, rewrite.report, expects_a_model)
+        if steps.report and options.families:
+            self._warn_once(module, steps.report, expects_a_model)
         return compiled
 
     def reset(self) -> None:

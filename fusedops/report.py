@@ -18,6 +18,7 @@ class NearMiss:
     advice: str = ""  # what the user can change, if anything
     module: str = ""  # its path in the model
     source: str = ""  # file:line
+    is_limit: bool = False  # it is what it looked like, and only lies beyond our kernels
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.advice}" if self.advice else self.reason

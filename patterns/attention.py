@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.ops.attention import MAX_HEAD_SIZE
 from fusedops.ops.registry import ops
-from fusedops.patterns.edit import Edit
+from fusedops.patterns.edit import Edit, card_of
+from fusedops.patterns.guards import assuming_only_settings
 from fusedops.patterns.masks import Visibility
 from fusedops.patterns.nodes import (
     RESHAPES,
@@ -30,7 +31,7 @@ from fusedops.patterns.nodes import (
     value,
 )
 from fusedops.patterns.products import PRODUCTS, Factor, Product
-from fusedops.patterns.refusal import NoMatch, Refusal, expect, require
+from fusedops.patterns.refusal import NoMatch, Refusal, expect, require, require_within_limits
 from fusedops.patterns.scores import Scores, path_to_product, read_steps, regroups
 from fusedops.patterns.writes import has_dropout
 
@@ -43,7 +44,7 @@ def fuse_builtin(edit: Edit, node: Node) -> None:
     named = arguments(node)
     require(named["scale"] is None or number(named["scale"]) is not None, "its scale depends on the data")
     require(isinstance(named["is_causal"], bool), "whether it is causal depends on the inputs")
-    _start(edit, node)
+    edit.start(node)
 
     scores = Scores(edit, scale=number(named["scale"]), empty_row=0.0, dropout=dropout_rate(named["dropout_p"]))
     if named["is_causal"]:
@@ -70,18 +71,20 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     *leading, query, key = list(scoring.letters)
     keys, queries = scoring.factors(key)
     expect(scoring.factors(query)[0] is queries)
-    (queries, q_factor), (keys, k_factor) = queries.bare(scaled=True), keys.bare(scaled=True)
+    head_size = value(queries.node).shape[queries.letters.index(scoring.summed)]
+    with assuming_only_settings(head_size):
+        (queries, q_factor), (keys, k_factor) = queries.bare(scaled=True), keys.bare(scaled=True)
     weighed, values = sorted((weighing.left, weighing.right), key=lambda factor: factor.node is not weights[-1])
     *outer, row, summed = list(weighed.letters)
     channel = "".join(set(weighing.letters) - set(weighed.letters))
     expect(summed == weighing.summed and len(channel) == 1 and row not in values.letters)
 
-    _start(edit, y)
+    edit.start(y)
     q = queries.arranged(edit, "".join([*leading, query, scoring.summed]))
     k = keys.arranged(edit, "".join([*leading, key, scoring.summed]))
     v = values.bare(scaled=False)[0].arranged(edit, "".join([*outer, summed, channel]))
     regrouped = _regrouper(edit, [*path, *weights])
-    scores = read_steps(edit, path, regrouped)
+    scores = read_steps(edit, path, regrouped, head_size)
     scores.scale = (scores.scale or 0.0) * q_factor * k_factor
     scores.dropout = dropout_rate(dropouts[0]["p"]) if dropouts else 0.0
     dtype = value(y).dtype
@@ -134,17 +137,15 @@ def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
     return regrouped
 
 
-def _start(edit: Edit, y: Node) -> None:
-    card = edit.start(y)
-    obstacle = card and card.attention_obstacle(str(value(y).dtype).removeprefix("torch."))
-    require(not obstacle, obstacle or "")
-
-
-def _check_head(q: Node) -> None:
-    require(value(q).dim() in (2, 3, 4), f"its q has {value(q).dim()} axes rather than 2 to 4")
+def _check_limits(q: Node, v: Node, dtype: torch.dtype) -> None:
+    card = card_of(q)
+    obstacle = card and card.attention_obstacle(str(dtype).removeprefix("torch."))
+    require_within_limits(not obstacle, obstacle or "")
+    require_within_limits(value(q).dim() in (2, 3, 4), f"its q has {value(q).dim()} axes rather than 2 to 4")
     size = number_of(value(q).shape[-1])
-    require(1 <= size <= MAX_HEAD_SIZE, f"its head size is {size}, and the limit is {MAX_HEAD_SIZE}")
-    require(size % 8 == 0 or not value(q).is_cuda, f"its head size is {size}, which is not a multiple of 8")
+    require_within_limits(1 <= size <= MAX_HEAD_SIZE, f"its head size is {size}, and the limit is {MAX_HEAD_SIZE}")
+    require_within_limits(size % 8 == 0 or not card, f"its head size is {size}, which is not a multiple of 8")
+    require_within_limits(same(value(v).shape[-1], size), "its values have another head size than its keys")
 
 
 def _unrepeated(node: Node) -> Node:
@@ -162,7 +163,8 @@ def _unrepeated(node: Node) -> Node:
 
 
 def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dtype) -> Node:
-    _check_head(q)
+    added, seen = scores.settle(), scores.visibility
+    _check_limits(q, v, dtype)
     rank = value(q).dim()
     require(value(k).dim() == value(v).dim() == rank, "its q, k and v differ in rank")
     if rank == 4 and same(*(value(_unrepeated(x)).shape[1] for x in (k, v))):
@@ -171,14 +173,12 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
         q, k, v = (edit.emit(aten.unsqueeze.default, x, -3) for x in (q, k, v))
     q, k, v = (edit.cast(x, dtype) for x in (q, k, v))
     (batch, heads, queries, size), (k_batch, kv_heads, keys, k_size) = value(q).shape, value(k).shape
-    require(same(value(v).shape[-1], size), "its values have another head size than its keys")
     alike = same(k_batch, batch) and same(k_size, size) and same_shape(value(k).shape, value(v).shape)
     require(alike, "its q, k and v are broadcast")
     require(same(heads, kv_heads) or number_of(heads) % number_of(kv_heads) == 0, "its q is broadcast over the heads")
     require(not same(keys, 0), "it has no keys")
     require(all(not x or 1e-20 <= abs(x) < 1e20 for x in (scores.scale, scores.softcap)), "its scale is out of range")
 
-    added, seen = scores.settle(), scores.visibility
     plan = _plan(edit, seen, k, rank)
     biases = [_dense_along_keys(edit, _as_bias(edit, bias, rank)) for bias in added] + [None] * (2 - len(added))
     sees_itself = (seen.lowest or 0) <= 0 <= (seen.highest or 0) and (

@@ -41,7 +41,7 @@ from fusedops.patterns.guards import may_guard
 from fusedops.patterns.layout import refresh_aliases
 from fusedops.patterns.nodes import aten
 from fusedops.patterns.padding import skip_padding
-from fusedops.patterns.refusal import NoMatch, Refusal, require
+from fusedops.patterns.refusal import Limit, NoMatch, Refusal, require
 from fusedops.patterns.retrace import Retraced
 from fusedops.report import FAILURE, PADDING, NearMiss, Report
 
@@ -99,7 +99,7 @@ def rewrite_through(make_copy: Callable[[], Retraced | Exported], options: Optio
     try:
         copy, report = _rewritten(make_copy, options)
     except Refusal as refusal:
-        return Report(skipped=[NearMiss("graph", refusal.reason, refusal.advice)])
+        return Report(skipped=[_near_miss("graph", refusal)])
     except Exception as error:
         if type(error).__module__ == "torch._dynamo.exc":  # Dynamo steers itself with these
             raise
@@ -152,7 +152,7 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 pattern(edit, anchor)
             report.fused[family] += 1
         except Refusal as refusal:
-            report.skipped.insert(0, NearMiss(family, refusal.reason, refusal.advice, *_place(anchor)))
+            report.skipped.insert(0, _near_miss(family, refusal, anchor))
         except NoMatch:
             pass
 
@@ -180,9 +180,7 @@ def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
             report.packed = skip_padding(edit, graph)
         refresh_aliases(graph)
     except Refusal as refusal:
-        report.skipped.append(
-            NearMiss(PADDING, refusal.reason, refusal.advice, *(_place(refusal.at) if refusal.at else ()))
-        )
+        report.skipped.append(_near_miss(PADDING, refusal))
 
 
 def rewrite_exported(program: ExportedProgram, options: Options) -> Report:
@@ -191,6 +189,12 @@ def rewrite_exported(program: ExportedProgram, options: Options) -> Report:
         return rewrite_through(partial(Exported, program), options)
     finally:
         may_guard.reset(token)
+
+
+def _near_miss(family: str, refusal: Refusal, anchor: Node | None = None) -> NearMiss:
+    node = anchor or refusal.at
+    module, line = _place(node) if node else ("", "")
+    return NearMiss(family, refusal.reason, refusal.advice, module, line, isinstance(refusal, Limit))
 
 
 def _place(node: Node) -> tuple[str, str]:

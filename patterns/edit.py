@@ -67,11 +67,11 @@ def card_of(node: Node) -> _native.Card | None:
         raise Refusal(str(error).removeprefix("fusedops: ")) from None
 
 
-def dying_with(results: Iterable[Node], spared: Node | None = None) -> set[Node]:
+def dying_with(results: Iterable[Node], *spared: Node | None) -> set[Node]:
     """The results, and every node that nothing else would need. The search goes no further back than `spared`."""
     dying, pending = set(results), list(results)
     while pending:
-        for node in (operand for operand in pending.pop().all_input_nodes if operand is not spared):
+        for node in (operand for operand in pending.pop().all_input_nodes if operand not in spared):
             if node not in dying and is_pure(node) and not calls(node, aten.sym_size) and dying.issuperset(node.users):
                 dying.add(node)
                 pending.append(node)
@@ -187,6 +187,8 @@ class Edit:
         dying = dying_with(results)
         if shared and not dying.issuperset(private):
             raise Refusal(shared.reason, shared.advice)
+        early = (user for old in results for user in old.users if user < self._last and user not in dying)
+        require(next(early, None) is None, "one of its results is read before all of its operands are ready")
         require(not self._crosses_no_grad(results), "it crosses the edge of a no_grad block")
         require(not self._saves_a_written_input(), "its backward would read an input that is changed in place")
         require(not self._reads_changed_memory(results), "one of its tensors is changed in place on the way")

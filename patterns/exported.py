@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from fusedops.ops.registry import ops
 from fusedops.patterns.layout import evaluate
 from fusedops.patterns.nodes import aten, calls, first
 from fusedops.patterns.recorder import MODES
@@ -77,6 +78,9 @@ class Exported:
                 for key in (*MODES, "written", "mutation_region_id"):
                     node.meta.pop(key, None)
             original.graph = module.graph
+        for node in self.program.graph.find_nodes(op="call_function", target=ops._attention_rows.default):
+            count = node.meta["val"][0].shape[0].node  # a size with no range here would be saved, and fail to load
+            self.program.range_constraints[count.expr] = count.shape_env.var_to_range[count.expr]
         outputs = first(self.program.graph.output_node())
         for spec, node in zip(self.program.graph_signature.output_specs, outputs, strict=True):
             if isinstance(node, Node):

@@ -1,6 +1,8 @@
 """Reads a boolean mask as a band around the diagonal, which is plain arithmetic in the kernel, and whatever is left."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -50,8 +52,14 @@ def _is_settled(argument: object) -> bool:
 
 
 def affine(argument: Any) -> Affine | None:
-    if isinstance(argument, int):
-        return Affine(argument)
+    @cache  # a value may have many paths to it
+    def of(each: Any) -> Affine | None:
+        return Affine(each) if isinstance(each, int) else _affine(each, of)
+
+    return of(argument)
+
+
+def _affine(argument: Any, affine: Callable[[Any], Affine | None]) -> Affine | None:
     if not _is_settled(argument) or value(argument).dtype not in (torch.int32, torch.int64):
         return None
     shape = value(argument).shape
@@ -132,13 +140,19 @@ class Visibility:
 
     def restrict(self, mask: Node, truth: bool = True) -> None:
         """Keeps only the keys where `mask` equals `truth`."""
-        if calls(mask, aten.expand, *NOT) and _all_boolean(mask, first(mask)):
-            self.restrict(first(mask), truth != calls(mask, *NOT))
-        elif calls(mask, *(AND if truth else OR)) and _all_boolean(mask, *mask.args):
-            for operand in mask.args:
-                self.restrict(operand, truth)  # type: ignore[arg-type]
-        elif not self._take_as_band(_conditions(mask, truth)):
-            self.terms.append((mask, truth))
+        pending: list[Any] = [(mask, truth)]
+        seen = set()
+        while pending:
+            mask, truth = part = pending.pop()
+            if part in seen:
+                continue
+            seen.add(part)
+            if calls(mask, aten.expand, *NOT) and _all_boolean(mask, first(mask)):
+                pending.append((first(mask), truth != calls(mask, *NOT)))
+            elif calls(mask, *(AND if truth else OR)) and _all_boolean(mask, *mask.args):
+                pending += [(operand, truth) for operand in reversed(mask.args)]
+            elif not self._take_as_band(_conditions(mask, truth)):
+                self.terms.append(part)
 
     def limit(self, lowest: int | None = None, highest: int | None = None) -> None:
         self.lowest = max((bound for bound in (self.lowest, lowest) if bound is not None), default=None)

@@ -97,10 +97,12 @@ def results_of(node: Node) -> list[tuple[int, Node]]:
     return [(user.args[1], user) for user in node.users]  # type: ignore[misc]
 
 
-def number(argument: object) -> float | None:
+def number(argument: object, depth: int = 6) -> float | None:
     """The value of a constant, however it is held. A float that Dynamo made dynamic is guarded on."""
     if is_tensor(argument):
-        exact = _scalar(argument) if value(argument).dim() == 0 and not is_written(argument) else None
+        exact = (
+            _scalar(argument, depth - 1) if depth and value(argument).dim() == 0 and not is_written(argument) else None
+        )
         return None if exact is None else rounded(exact, value(argument).dtype)
     if isinstance(argument, Node):
         argument = argument.meta.get("val")
@@ -119,14 +121,14 @@ def rounded(exact: float, dtype: torch.dtype) -> float:
     return torch.tensor(exact, dtype=torch.float64).to(dtype).item()
 
 
-def _scalar(node: Node) -> float | None:
+def _scalar(node: Node, depth: int) -> float | None:
     if calls(node, aten.full, aten.scalar_tensor, *CASTS):
-        return number(node.args[1] if calls(node, aten.full) else first(node))
-    if not calls(node, aten.sqrt, aten.mul) or (left := number(first(node))) is None:
+        return number(node.args[1] if calls(node, aten.full) else first(node), depth)
+    if not calls(node, aten.sqrt, aten.mul) or (left := number(first(node), depth)) is None:
         return None
     if calls(node, aten.sqrt):
         return math.sqrt(left) if left >= 0 else None
-    return None if (right := number(node.args[1])) is None else left * right
+    return None if (right := number(node.args[1], depth)) is None else left * right
 
 
 def same(a: Any, b: Any) -> bool:

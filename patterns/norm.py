@@ -136,7 +136,7 @@ def _fuse(edit: Edit, norm: Norm) -> None:
     weight, offset = _without_offset(weight)
     vectors = [edit.vector(vector and before_widening(vector)) for vector in (weight, bias)]
     rest = (*vectors, norm.eps, norm.centered, TYPE_NUMBERS.index(value(y).dtype), offset)
-    readers = x.users.keys() - dying_with([y], spared=x)
+    readers = x.users.keys() - dying_with([y], x, weight, bias)
     if not _is_residual_add(x) or any(reader < y for reader in readers):
         edit.replace({y: edit.emit(ops._norm.default, x, None, *rest)})
         return

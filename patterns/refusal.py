@@ -19,6 +19,10 @@ class Refusal(Exception):
         self.reason, self.advice, self.at = reason, advice, at
 
 
+class Limit(Refusal):
+    """The match is proven, but no kernel of ours can run it. Inductor's own patterns are then free to take it."""
+
+
 def expect(value: T | None) -> T:
     """Passes on a value that the pattern cannot do without."""
     if value is None or value is False:
@@ -29,3 +33,8 @@ def expect(value: T | None) -> T:
 def require(condition: bool, reason: str, advice: str = "") -> None:
     if not condition:
         raise Refusal(reason, advice)
+
+
+def require_within_limits(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Limit(reason)

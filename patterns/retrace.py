@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as no_saved_tensor_hooks
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -41,7 +42,13 @@ class Retraced:
             torch.set_grad_enabled(torch.is_grad_enabled()),
             torch._C._PreserveDispatchKeyGuard(),
         )
-        with keep_gradients, keep_autocast, _fake_mode(module.graph), enable_python_dispatcher():
+        with (
+            keep_gradients,
+            keep_autocast,
+            _fake_mode(module.graph),
+            enable_python_dispatcher(),
+            no_saved_tensor_hooks(),
+        ):
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
         if recorders[0].outputs is not None:
             self.aten.graph.output_node().args = (recorders[0].outputs,)

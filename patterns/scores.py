@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from fusedops.patterns.edit import Edit
+from fusedops.patterns.guards import assuming_only_settings
 from fusedops.patterns.masks import Visibility
 from fusedops.patterns.nodes import (
     FLOATS,
@@ -25,6 +26,7 @@ from fusedops.patterns.nodes import (
     is_plain,
     is_tensor,
     is_written,
+    may_need_gradient,
     number,
     operands,
     rounded,
@@ -109,6 +111,7 @@ class Scores:
                 biases.append(step.addend)
                 self._skip_tiles(step)
             elif alone or (step.fill == -math.inf and not any(map(_refills, self.steps[index:]))):
+                self._require_no_later_gradient(step, self.steps[index + 1 :])
                 self.visibility.restrict(step.mask, step.truth)
                 self.empty_row = self.empty_row if step.fill == -math.inf else "mean"
                 biases += [step.kept] if step.kept else []
@@ -117,8 +120,13 @@ class Scores:
         require(len(biases) <= 2, "it adds more than two tensors to the scores")
         return biases
 
+    def _require_no_later_gradient(self, hiding: Hiding, later: list[Node | Hiding]) -> None:
+        learned = any(isinstance(step, Node) and may_need_gradient(step) for step in later)
+        reason = "a learned bias is added after a finite fill, and would get a gradient from rows with no key"
+        require(not (learned and self._gradient_passes_the_fill(hiding)), reason, "add it before the fill")
+
     def _gradient_passes_the_fill(self, hiding: Hiding) -> bool:
-        """A row with no key has uniform weights, yet autograd sends q and k a gradient through an added fill."""
+        """A row with no key has uniform weights, yet autograd sends a gradient to all that is added to its fill."""
         if not self.edit.trains or hiding.fill == -math.inf:
             return False
         seen = Visibility()
@@ -246,7 +254,14 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     raise NoMatch
 
 
-def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], Any]) -> Scores:
+def _scales_queries(factor: Any, in_half: bool) -> bool:
+    """In fp16, q times a tensor could overflow where the scaled scores do not."""
+    if not is_tensor(factor):
+        return isinstance(factor, Node)  # a Python number that changes from call to call
+    return same_shape(value(factor).shape[-1:] or [1], [1]) and not in_half
+
+
+def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], Any], head_size: Any) -> Scores:
     """Folds the steps into `softcap * tanh(scale * product / softcap)`, then biases and masks.
 
     `regrouped` brings an operand of a step to the axes that the attention as a whole has.
@@ -265,20 +280,20 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
         if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
             reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
             require(all(map(is_moderate, scores.steps)), reason)
+        is_early = not scores.steps and inside_tanh is None  # then q can take a factor that may change
+        with assuming_only_settings(head_size, once=is_early):
+            constant = number(other) if calls(node, aten.mul, aten.div) else None
         if calls(node, aten.tanh):
             require(not scores.steps, "its scores are capped after a mask or a bias")
             require(inside_tanh is None, "its scores pass through tanh twice")
             factor, inside_tanh = 1.0, factor
-        elif calls(node, aten.mul, aten.div) and (constant := number(other)):
+        elif constant:
             constant = constant if calls(node, aten.mul) else 1 / constant
             scores.scale_steps(constant)
             factor *= constant
         elif calls(node, aten.mul, aten.div):
-            # In fp16 the scaled q could overflow where the scaled scores do not.
-            by_query = is_tensor(other) and same_shape(value(other).shape[-1:] or [1], [1]) and not in_half
             require(
-                by_query and not scores.steps and not inside_tanh,
-                "its scores are scaled by something other than a constant",
+                is_early and _scales_queries(other, in_half), "its scores are scaled by something other than a constant"
             )
             scores.query_scalings.append((node.target, regrouped(other, node)))
         elif calls(node, aten.add):

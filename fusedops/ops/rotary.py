@@ -52,7 +52,9 @@ def rotary_tables(
 
 def _empty_result(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Mirrors `result_for` in csrc/ops/rotary.cpp."""
-    if x.dim() == 4 and x.stride(1) < x.stride(2):
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it imports sympy, which takes a second
+
+    if x.dim() == 4 and guard_or_false(x.stride(1) < x.stride(2)):  # the number of packed rows is unknown
         return x.new_empty(x.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
     return x.new_empty(x.shape, dtype=dtype)
 

@@ -8,7 +8,7 @@ import operator
 from torch.fx import Node
 
 from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import arguments, aten, calls, first
+from fusedops.patterns.nodes import arguments, aten, calls, first, is_tensor
 from fusedops.patterns.padding.axes import PIECES, Axes, Batch, inputs_behind, is_one, shape_of
 
 
@@ -26,7 +26,7 @@ def attends_to_itself(attention: Node, batch: Batch) -> bool:
         if not batch.spans(node, axes):
             continue
         # Two pieces of [2, batch, length, ...] may well be two texts.
-        if shared and not ("piece" in marks and _has_outer_axes(node, axes)):
+        if shared and is_tensor(node) and not ("piece" in marks and _has_outer_axes(node, axes)):
             met = True
             continue
         operands = None if shared and calls(node, aten.cat, aten.stack) else _operands(node, axes, batch)

@@ -79,7 +79,7 @@ PICKS = {
     "last": lambda h, t: h[:, -1].exp(),
     "flattened": lambda h, t: h.flatten(0, 1)[-1],
     "one number": lambda h, t: h.reshape(-1)[-3],
-    "computed": lambda h, t: h[samples(h), t.labels[0, 0].abs() % h.shape[1]],
+    "computed": lambda h, t: h[samples(h), t.labels[0, :1].abs() % h.shape[1]],
     "gathered": lambda h, t: h.gather(1, (samples(h) % h.shape[1])[:, None, None].expand(-1, 1, WIDTH)),
     "index_select": lambda h, t: h.flatten(0, 1).index_select(0, samples(h)),
     "by the data": lambda h, t: h[samples(h), h[..., 0].argmin(1)] * 0 + h[:, -1],

@@ -44,6 +44,6 @@ def test_generated_programs(device, start):
         with torch.set_grad_enabled(program.trains):
             for sizes in [(6, 11), (5, 7)] if program.dynamic else [(8, 8), (8, 8)]:
                 compare(program, compiled, program.inputs(device, *sizes))
-        assert backend.report.packed or backend.report.why_padding_stays(), program.text
+        assert backend.report.packed or backend.report.skipped, program.text
         packed += backend.report.packed > 0
     assert packed > 0

@@ -1,0 +1,63 @@
+"""What Inductor must not do to the joint graph of forward and backward, which it makes after our rewrite."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._functorch import config as partitioner
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusedops.patterns.nodes import arguments, aten, calls, is_last_axis
+
+HIDDEN = "fusedops_hidden_exp"
+REGION_BUDGET = "_region_activation_memory_budget"  # the key in meta["custom"]
+LEAST_BUDGET = 1e-9  # at 0 the partitioner saves the inputs alone, whatever a node asks for
+
+
+def hide_softmaxes(graph: Graph, everywhere: bool) -> None:
+    """Inductor's attention patterns do not compare axes, and so take graphs that are no attention.
+
+    They look for `aten.exp`, so while they run it is spelled `prims.exp`: over any axis but the last, or `everywhere`.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.exp.default):
+        sums = (arguments(user).get("dim") for user in node.users if calls(user, aten.sum))
+        if any(everywhere or not is_last_axis(axes, node) for axes in sums):
+            node.target, node.meta[HIDDEN] = torch.ops.prims.exp.default, True
+
+
+def show_softmaxes(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.meta.pop(HIDDEN, False):
+            node.target = aten.exp.default
+
+
+def keep_random_draws(graph: Graph) -> None:
+    """Under a memory budget the backward would draw dropout's seeds again, and so get other masks."""
+    draws = list(filter(_draws, graph.nodes))
+    nodes = list(_with_subgraphs(graph)) if draws else []
+    regional = [node.meta.get("custom", {}).get(REGION_BUDGET) for node in nodes]
+    older = [node.meta.get("memory_budget") for node in nodes]
+    budget = next(each for each in (*regional, *older, partitioner.activation_memory_budget) if each is not None)
+    if budget == 1 and not partitioner.aggressive_recomputation:
+        return
+    for draw in draws:
+        for node in (draw, *(draw.users if isinstance(draw.meta.get("val"), tuple) else ())):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node, own in zip(nodes, regional, strict=True) if budget == 0 else ():
+        node.meta["memory_budget"] = LEAST_BUDGET
+        if own is not None:
+            node.meta["custom"] = node.meta["custom"] | {REGION_BUDGET: LEAST_BUDGET}
+
+
+def _draws(node: Node) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and arguments(node).get("dropout_p") != 0 and node.meta.get("partitioner_tag") != "is_backward"
+
+
+def _with_subgraphs(graph: Graph) -> Iterator[Node]:
+    yield from graph.nodes
+    module: Any = graph.owning_module
+    for inner in module.modules():
+        if isinstance(inner, GraphModule) and inner.graph is not graph:
+            yield from inner.graph.nodes
