@@ -134,7 +134,7 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
         if setting.backend:
             config = hf.CompileConfig(backend=setting.backend, mode=setting.mode)
-            config._compile_all_devices = True  # or on a CPU every setting would be eager
+            vars(config)["_compile_all_devices"] = True  # or on a CPU every setting would be eager
             options |= {
                 "cache_implementation": "static",
                 "max_cache_len": workload.cache_length,

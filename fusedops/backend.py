@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.utils import graph_break_reasons
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -17,6 +18,7 @@ from fusedops import _native, patterns
 from fusedops.options import Options
 from fusedops.patterns import joint
 from fusedops.patterns.retrace import is_broken_off
+from fusedops.patterns.shards import example
 from fusedops.patterns.training import FUNCTIONS
 from fusedops.report import Report
 
@@ -91,6 +93,7 @@ class Backend:
 
     def __init__(self) -> None:
         self._warned: set[object] = set()
+        self._has_fused = False
 
     def __call__(
         self,
@@ -145,15 +148,20 @@ class Backend:
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         self._warned.clear()
+        self._has_fused = False
         if torch.cuda.is_initialized():
             torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
 
     def _warn_once(self, module: GraphModule, report: Report, expects_a_model: bool) -> None:
         frame = torch._guards.TracingContext.get().traced_code[0]
         broken_off = is_broken_off(module) or frame.co_name.startswith("torch_dynamo_resume")
+        # A piece between graph breaks often holds nothing of ours, while its neighbours do. So does a function with no
+        # weights that runs beside a model, such as its loss.
+        has_weights = any(isinstance(example(node), torch.nn.Parameter) for node in module.graph.nodes)
+        is_side = broken_off or (not has_weights and (self._has_fused or bool(graph_break_reasons)))
+        self._has_fused |= any(report.fused.values())
         message = ""
-        # A piece between graph breaks often holds nothing of ours, while its neighbours do.
-        if (reason := report.why_nothing_fused()) and (report.skipped or (expects_a_model and not broken_off)):
+        if (reason := report.why_nothing_fused()) and (report.skipped or (expects_a_model and not is_side)):
             message = f"fusedops fused nothing in this graph, so it runs as stock Inductor's, because {reason}"
         elif report.fused["attention"] and (reason := report.why_padding_stays()):
             message = f"fusedops computes the padding in this graph, despite skip_padding, because {reason}"

@@ -34,8 +34,14 @@ def explain(
 
     # Dynamo files what it compiles under the code object. A copy keeps our entries from using up the model's limit.
     call = FunctionType(_call.__code__.replace(), globals())
+    breaks = torch._dynamo.utils.graph_break_reasons
+    earlier = len(breaks)
     with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
         torch.compile(call, backend=record, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    # Dynamo meets a break again in each function on the way down to it.
+    frames = (each.user_stack[-1] for each in breaks[earlier:] if each.user_stack)
+    lines = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in frames)
+    report.graph_breaks, report.first_break = len(lines), next(iter(lines), "")
     if parsed.skip_padding and parsed.inductor.get("triton.cudagraphs"):
         packed = sum(graph.packed > 0 for graph in graphs)
         report.cuda_graphs = f"{len(graphs) - packed} of the model's {len(graphs)} graphs can run under one"

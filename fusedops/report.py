@@ -30,6 +30,8 @@ class Report:
     skipped: list[NearMiss] = field(default_factory=list)
     packed: int = 0  # how many of the fused attentions run on packed rows, under skip_padding
     cuda_graphs: str = ""  # what runs under one, where the mode asks for them
+    graph_breaks: int = 0  # how many lines of source break the graph
+    first_break: str = ""  # file:line
 
     def add(self, other: "Report") -> None:
         self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}
@@ -56,6 +58,8 @@ class Report:
             )
         if self.cuda_graphs:
             lines.append(f"CUDA graphs: {self.cuda_graphs}")
+        if self.graph_breaks:
+            lines.append(f"graph breaks: {self.graph_breaks}\n  first at {self.first_break}")
         # Every layer of a model misses for the same reason, so each reason is shown once, at its first place.
         groups: dict[tuple[str, str], list[NearMiss]] = {}
         for miss in self.skipped:

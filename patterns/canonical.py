@@ -45,7 +45,7 @@ def canonicalise(graph: Graph) -> None:
             _bypass(node)
     for node in graph.nodes:
         reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
-        require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}")
+        require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}", at=node)
     _undo_private_writes(graph)
     Writes(graph).mark(graph)
     holders = size_nodes(graph)

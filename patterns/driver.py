@@ -24,6 +24,7 @@ from fusedops.patterns import (
     attention,
     cache,
     head_norm,
+    leftovers,
     linear,
     linear_norm,
     linear_rotary,
@@ -39,9 +40,9 @@ from fusedops.patterns.edit import Edit, Editor
 from fusedops.patterns.exported import Exported
 from fusedops.patterns.guards import may_guard
 from fusedops.patterns.layout import refresh_aliases
-from fusedops.patterns.nodes import aten
+from fusedops.patterns.nodes import aten, is_opaque
 from fusedops.patterns.padding import skip_padding
-from fusedops.patterns.refusal import Limit, NoMatch, Refusal, require
+from fusedops.patterns.refusal import Limit, NoMatch, Refusal, expect, require
 from fusedops.patterns.retrace import Retraced
 from fusedops.report import FAILURE, PADDING, NearMiss, Report
 
@@ -54,6 +55,7 @@ PATTERNS: dict[str, Mapping[Any, Pattern]] = {
     "norm": norm.PATTERNS,
     "linear": {**linear.PATTERNS, **loss.PATTERNS},
 }
+LEFTOVERS = {"attention": leftovers.unfused_attention, "rotary": leftovers.unfused_rotary}
 
 
 # Once the families are fused, their ops take in more of their neighbours. A join changes no count, and one that does
@@ -144,15 +146,18 @@ def _join(editor: Editor, joins: list[Join], options: Options) -> None:
 def _fuse(module: GraphModule, options: Options) -> Report:
     canonicalise(module.graph)
     editor, report = Editor(module.graph), Report()
+    reported: set[Node] = set()
 
     def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
         anchor = match.output_node()
         try:
+            expect(not is_opaque(anchor))
             with Edit(editor) as edit:
                 pattern(edit, anchor)
             report.fused[family] += 1
         except Refusal as refusal:
             report.skipped.insert(0, _near_miss(family, refusal, anchor))
+            reported.add(anchor)
         except NoMatch:
             pass
 
@@ -163,6 +168,8 @@ def _fuse(module: GraphModule, options: Options) -> Report:
                 register = register_graph_pattern(CallFunctionVarArgs(anchor, users=MULTIPLE), pass_dict=matcher)
                 register(partial(attempt, family, pattern))
             matcher.apply(module)
+            if family in LEFTOVERS:
+                report.skipped += [_near_miss(family, each) for each in LEFTOVERS[family](module.graph, reported)]
     refresh_aliases(module.graph)
     return report
 

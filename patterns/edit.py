@@ -147,7 +147,7 @@ class Edit:
         if key not in self._editor.shared or self._editor.shared[key]._erased:
             node = self._editor.shared[key] = self.emit(target, *args)
             place = max(inputs)
-            while place.next.op == "placeholder":
+            while place.next.op == "placeholder" or "transformed" in place.next.meta:
                 place = place.next
             if place.next is not node:
                 place.append(node)

@@ -9,28 +9,41 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fusedops.ops.registry import ops
+from fusedops.patterns.foreign import effect_of, has_foreign, transforms, writes
 from fusedops.patterns.layout import evaluate
-from fusedops.patterns.nodes import aten, calls, first
+from fusedops.patterns.nodes import aten, calls, first, is_opaque
 from fusedops.patterns.recorder import MODES
 from fusedops.patterns.refusal import require
-from fusedops.patterns.retrace import require_plain_tensor
 
 higher_order = torch.ops.higher_order
+FOREIGN_VALUE = "foreign_val"
 
 
 def _restore_aliasing(node: Node) -> None:
     """A program that was loaded from a file gives each result a storage of its own, which would hide its views."""
     tensors: list[Any] = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
-    for tensor in tensors:
-        require_plain_tensor(tensor)
     is_op = isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags
-    if tensors and (is_op or calls(node, operator.getitem)) and not node.meta.get("unbacked_bindings"):
+    repeatable = not is_opaque(node) and not node.meta.get("unbacked_bindings")
+    if tensors and (is_op or calls(node, operator.getitem)) and repeatable:
         mode = tensors[0].fake_mode
         node.meta["val"] = evaluate(node.target, node.args, node.kwargs, mode=mode, autocast=node.meta["autocast"])
+
+
+def _close_foreign_parts(graph: Graph) -> None:
+    """Marks them as the retrace marks what it carries over, and puts their values aside."""
+    for region in transforms(graph):
+        for node in region:
+            node.meta |= {"opaque": effect_of(region), "transformed": True}
+    for node in [node for node in graph.nodes if has_foreign(node.meta.get("val"))]:
+        node.meta[FOREIGN_VALUE] = node.meta.pop("val")
+        for each in (node, *node.users):
+            if each.op == "call_function" and "opaque" not in each.meta:
+                require(not writes(each), "it writes a sparse tensor or a tensor subclass in place", at=each)
+                each.meta["opaque"] = "views"
 
 
 class Exported:
@@ -55,10 +68,13 @@ class Exported:
         for node, source in zip(graph.nodes, original.graph.nodes, strict=True):
             node.name, node.target = source.name, source.target  # a copy renames `input`, which the signature names
         for node, operand in zip(graph.find_nodes(op="placeholder"), operands, strict=False):
-            node.meta["val"] = operand.meta.get("val") if isinstance(operand, Node) else operand
+            node.meta["val"] = (
+                operand.meta.get("val", operand.meta.get(FOREIGN_VALUE)) if isinstance(operand, Node) else operand
+            )
         self.originals.append(original)
         self.modules.append(GraphModule(original, graph))
 
+        _close_foreign_parts(graph)
         for node in list(graph.nodes):
             node.meta |= {"autocast": autocast, "grad_enabled": False}
             _restore_aliasing(node)
@@ -75,8 +91,10 @@ class Exported:
     def put_back(self) -> None:
         for original, module in zip(self.originals, self.modules, strict=True):
             for node in module.graph.nodes:
-                for key in (*MODES, "written", "mutation_region_id"):
+                for key in (*MODES, "written", "opaque", "transformed", "mutation_region_id"):
                     node.meta.pop(key, None)
+                if FOREIGN_VALUE in node.meta:
+                    node.meta["val"] = node.meta.pop(FOREIGN_VALUE)
             original.graph = module.graph
         for node in self.program.graph.find_nodes(op="call_function", target=ops._attention_rows.default):
             count = node.meta["val"][0].shape[0].node  # a size with no range here would be saved, and fail to load

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from fusedops.patterns.nodes import aten, calls, first, is_written
+from fusedops.patterns.nodes import aten, calls, first, is_opaque, is_written
 from fusedops.patterns.writes import storages, written_inputs
 
 READS_STRIDES = (
@@ -87,7 +87,7 @@ def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
     # Another library's kernel may count on a `contiguous()` that did nothing, and so was dropped.
     transparent = getattr(node.target, "namespace", "") in ("aten", "fusedops") or node.target is operator.getitem
     # Whether a reshape is a view or a copy depends on the strides, and matters once either end is written.
-    if not transparent or calls(node, *READS_STRIDES) or written_inputs(node) or is_written(node):
+    if not transparent or is_opaque(node) or calls(node, *READS_STRIDES) or written_inputs(node) or is_written(node):
         return None
     if not calls(node, *VIEWS_OR_FAILS):
         return evaluate(node.target, node.args, node.kwargs, changed)
@@ -104,6 +104,8 @@ def refresh_aliases(graph: Graph) -> None:
 
 
 def _may_alias(node: Node) -> bool:
+    if is_opaque(node):
+        return False
     if not isinstance(node.target, OpOverload):
         return node.target is operator.getitem and isinstance(first(node), Node)
     returns_alias = any(result.alias_info for result in node.target._schema.returns)

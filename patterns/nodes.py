@@ -44,6 +44,8 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def packet(node: Node) -> Any:
     """The op that the node calls, whichever overload. `view(dtype)` is no reshape, so it stands apart."""
+    if "opaque" in node.meta:
+        return None
     return node.target if node.target is aten.view.dtype else getattr(node.target, "overloadpacket", node.target)
 
 
@@ -137,6 +139,11 @@ def same(a: Any, b: Any) -> bool:
     if statically_known_true(equal):
         return True
     return isinstance(equal, torch.SymBool) and bool(equal.node.hint) and bool(assumed(equal))
+
+
+def hint(size: Any) -> float:
+    """A size in this call. It adds no guard, so no result may depend on it."""
+    return size if isinstance(size, int) else size.node.hint or math.inf
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from fusedops.ops.sharding import has_shards
 from fusedops.patterns.fast_paths import SPELLED_OUT
-from fusedops.patterns.refusal import require
+from fusedops.patterns.foreign import effect_of, has_foreign, transforms, writes
+from fusedops.patterns.refusal import Refusal, require
 from fusedops.patterns.shards import Shards, example
+from fusedops.patterns.vmapped import ScalarVmap
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
@@ -59,9 +61,22 @@ class Recorder(Interpreter):
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.copies: dict[Node, Node] = {}
         self.shards = Shards(self)
-        self.outputs: Any = None  # set where they hold a DTensor, which cannot pass through `make_fx`
+        self.outputs: Any = None  # set where they hold a foreign tensor, which cannot pass through `make_fx`
+        self.vmaps: dict[Node, ScalarVmap] = {}
+        self.transformed: dict[Node, str] = {}  # the nodes of the other transforms, with their effects
+        for region in transforms(module.graph):
+            if vmap := ScalarVmap.of(region):
+                self.vmaps |= dict.fromkeys(region, vmap)
+            else:
+                self.transformed |= dict.fromkeys(region, effect_of(region))
 
     def run_node(self, n: Node) -> Any:
+        try:
+            return self._record(n)
+        except Refusal as refusal:
+            raise Refusal(refusal.reason, refusal.advice, refusal.at or n) from None
+
+    def _record(self, n: Node) -> Any:
         if n in self.inputs:
             return self.inputs[n]
         if n.op in ("placeholder", "get_attr"):
@@ -73,11 +88,18 @@ class Recorder(Interpreter):
         modes: dict[str, Any] = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
         if any(x.requires_grad for x in tensors_of([self.env[each] for each in n.all_input_nodes])):
             modes["tracked"] = True
-        if n.op == "output" and has_shards(map(example, n.all_input_nodes)):
+        examples = [example(each) for each in (n, *n.all_input_nodes) if each not in self.vmaps]
+        if n.op == "output" and has_foreign(examples):
             self.outputs = map_arg(n.args[0], self.copy_of)
             result = None
-        elif has_shards(tensors_of([example(each) for each in (n, *n.all_input_nodes)])):
-            result = self.shards.run(n)
+        elif n in self.transformed:
+            modes["transformed"] = True
+            result = self.carry_over(n, self.transformed[n])
+        elif n in self.vmaps and self.vmaps[n].takes(n):
+            result = self.vmaps[n].run(n, self.fetch_args_kwargs_from_env(n)[0])
+        elif has_foreign(examples) and not _has_own_backward(n):
+            require(not writes(n), "it writes a DTensor, a sparse tensor or another subclass in place")
+            result = self.shards.run(n) if has_shards(tensors_of(examples)) else self.carry_over(n)
         elif isinstance(n.target, HigherOrderOperator) or _has_own_backward(n):
             result = self.carry_over(n, "writes")
         else:
@@ -102,7 +124,7 @@ class Recorder(Interpreter):
         """`effect` is the worst that the call may do to its operands: return views of them, or write them."""
         copy, result = self._copy(node), example(node)
         copy.meta["opaque"] = effect
-        if has_shards(tensors_of(result)):
+        if has_foreign(result) or not any(isinstance(leaf, TRACED) for leaf in tree_leaves(result)):
             self.copies[node] = copy
         else:
             self.track(result, copy)

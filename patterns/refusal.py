@@ -30,9 +30,9 @@ def expect(value: T | None) -> T:
     return value
 
 
-def require(condition: bool, reason: str, advice: str = "") -> None:
+def require(condition: bool, reason: str, advice: str = "", at: Node | None = None) -> None:
     if not condition:
-        raise Refusal(reason, advice)
+        raise Refusal(reason, advice, at)
 
 
 def require_within_limits(condition: bool, reason: str) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as no_saved_tensor_hooks
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from fusedops.ops.sharding import is_sharded
+from fusedops.patterns.foreign import has_foreign, is_wrapped, name_of, transforms
 from fusedops.patterns.nodes import trains
 from fusedops.patterns.recorder import TRACED, Recorder, source, tensors_of
 from fusedops.patterns.refusal import require
@@ -29,7 +29,7 @@ class Retraced:
         self.module = module
         _require_plain(module.graph)
         sources = [node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
-        self.inputs = [node for node in sources if isinstance(example(node), TRACED) and not is_sharded(example(node))]
+        self.inputs = [node for node in sources if isinstance(example(node), TRACED) and not has_foreign(example(node))]
         values = [example(node) for node in self.inputs]
         recorders: list[Recorder] = []
 
@@ -105,7 +105,7 @@ class Retraced:
             constant = getattr(self.aten, attribute.target)
             for user in list(attribute.users):
                 lifted = user.target is torch.ops.aten.lift_fresh_copy.default and type(constant) is Tensor
-                require(lifted, "it holds a constant that cannot be carried over")
+                require(lifted, "it holds a constant that cannot be carried over", at=user)
                 user.kwargs = {"dtype": constant.dtype, "device": constant.device}
                 with torch._subclasses.fake_tensor.unset_fake_temporarily():
                     if constant.numel() > 1:
@@ -122,40 +122,32 @@ def is_broken_off(module: GraphModule) -> bool:
     return ending is None or ending.graph_break
 
 
-def _example_tensors(graph: Graph) -> list[tuple[Node, Tensor]]:
-    """Of a DTensor, this rank's part."""
-    found: list[tuple[Node, Any]] = [(node, tensor) for node in graph.nodes for tensor in tensors_of(example(node))]
-    return [(node, tensor._local_tensor if is_sharded(tensor) else tensor) for node, tensor in found]
-
-
 def _require_plain(graph: Graph) -> None:
+    transformed = {node for region in transforms(graph) for node in region}
+    streams: dict[Any, Node] = {}
     for node in graph.nodes:
-        name = getattr(node.target, "__name__", node.target)
+        if node in transformed:
+            continue
+        advice = "move that out of the compiled code"
         require(
-            node.op == "placeholder" or node.target not in AUTOGRAD_CALLS,
-            f"it calls {name}",
-            "move that out of the compiled code",
+            node.op == "placeholder" or node.target not in AUTOGRAD_CALLS, f"it calls {name_of(node)}", advice, node
         )
-    tensors = _example_tensors(graph)
-    for _, tensor in tensors:
-        require_plain_tensor(tensor)
+        tensors = tensors_of(example(node))
+        require(not any(map(is_wrapped, tensors)), "a tensor of torch.func's is used outside its transform", at=node)
+        if tensors and node.op.startswith("call_"):
+            streams.setdefault(node.meta.get("custom", {}).get("stream"), node)
     # A match moves work from one place in the graph to another, and so would past the waits between streams.
-    streams = {node.meta.get("custom", {}).get("stream") for node, _ in tensors if node.op.startswith("call_")}
-    require(len(streams) <= 1, "it runs on more than one CUDA stream", "compile each stream's work by itself")
-
-
-def require_plain_tensor(tensor: Tensor) -> None:
-    plain = isinstance(tensor, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    require(plain and tensor.layout == torch.strided, "it uses a tensor subclass, a sparse layout or torch.func")
+    advice = "compile each stream's work by itself"
+    require(len(streams) <= 1, "it runs on more than one CUDA stream", advice, max(streams.values(), default=None))
 
 
 @contextmanager
 def _fake_mode(graph: Graph) -> Iterator[None]:
     """The mode of Dynamo's example values. The backend was given another, which torch 2.10 must not find meanwhile."""
     context = torch._guards.TracingContext.get()
-    modes = [tensor.fake_mode for _, tensor in _example_tensors(graph) if isinstance(tensor, FakeTensor)]
+    modes = (maybe_get_fake_mode(tensor) for node in graph.nodes for tensor in tensors_of(example(node)))
     backends: Any = context.fake_mode
-    context.fake_mode = mode = modes[0] if modes else backends
+    context.fake_mode = mode = next(filter(None, modes), backends)
     try:
         with mode:
             yield

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from fusedops.ops.sharding import ELEMENTWISE, NORM, WAYS, Split, is_sharded
+from fusedops.patterns.foreign import name_of
 from fusedops.patterns.refusal import require
 
 if TYPE_CHECKING:
     from fusedops.patterns.recorder import Recorder
 
 _ELEMENTWISE = (F.gelu, F.silu, F.relu, torch.relu, torch.sigmoid, torch.tanh, torch.erf, torch.pow)
-_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.setitem)
 
 # For each call, its ways to split, and its positional arguments by the names that those have.
 LOCAL_CALLS: dict[Any, Any] = {
@@ -34,11 +34,6 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _name(node: Node) -> str:
-    """Some releases of torch wrap DTensor's own methods, as `prim to_local` and the like."""
-    return str(getattr(node.target, "__name__", node.target))
-
-
 def _placements(x: Any) -> tuple[Any, ...]:
     return tuple(type(p)(p.dim % x.dim()) if type(p).__name__ == "Shard" else p for p in x.placements)
 
@@ -51,14 +46,12 @@ class Shards:
 
     def run(self, node: Node) -> Any:
         """For a node that reads or gives a DTensor."""
-        writes = node.target in _IN_PLACE or _name(node).endswith("_") or node.kwargs.get("inplace")
-        require(not writes and "out" not in node.kwargs, "it writes a DTensor in place")
         result, operand = example(node), next(iter(node.all_input_nodes), node)
         if operand in self.computed and all(placement.is_shard() for placement in example(operand).placements):
-            if _name(node).endswith("to_local"):
+            if name_of(node).endswith("to_local"):  # some releases of torch name it `prim to_local`
                 return self.computed[operand]
             moves = not is_sharded(result) or _placements(result) != _placements(example(operand))
-            if _name(node).endswith("redistribute") and not moves and result.dtype == example(operand).dtype:
+            if name_of(node).endswith("redistribute") and not moves and result.dtype == example(operand).dtype:
                 self.computed[node] = self.computed[operand]
                 return result
         if parts := self._parts(node):
@@ -105,7 +98,7 @@ class Shards:
         whole = example(node)
         if node in self.computed and gradient == _placements(whole):
             return self.computed[node]
-        source = node.args[0] if _name(node).endswith("from_local") else node
+        source = node.args[0] if name_of(node).endswith("from_local") else node
         key = source, whole.device_mesh, whole.placements, gradient, torch.is_grad_enabled()
         if key not in self.taken:
 

@@ -39,6 +39,8 @@ def has_dropout(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether the node does nothing but compute its result. Dropout counts, though no two calls give the same one."""
+    if is_opaque(node):
+        return False
     if isinstance(node.target, OpOverload):
         random = torch.Tag.nondeterministic_seeded in node.target.tags and not has_dropout(node)
         drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False

@@ -1,13 +1,12 @@
 """Follows rows that an op picks or reorders, by doing the same to a tensor of their tokens' numbers."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
 from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import CASTS, PERMUTATIONS, arguments, aten, calls, first, is_tensor, number, value
+from fusedops.patterns.nodes import CASTS, PERMUTATIONS, arguments, aten, calls, first, hint, is_tensor, number, value
 from fusedops.patterns.padding.axes import REGROUPINGS, is_equal, is_one, links
 from fusedops.patterns.padding.needs import Needs
 from fusedops.patterns.refusal import expect
@@ -57,7 +56,7 @@ class Pick:
         expect(any(map(self.varies_along, axes)))
         numbers = self._expanded(first(node), range(before.dim()) if calls(node, aten.gather) else axes, needs)
         args, kwargs = needs.early((node.args[1:], node.kwargs))
-        share = _hint(value(node).numel()) / max(_hint(before.numel()), 1)
+        share = hint(value(node).numel()) / max(hint(before.numel()), 1)
         return Pick(needs.edit.emit(node.target, numbers, *args, **kwargs), self.share * share)
 
     def _regrouped(self, node: Node, needs: Needs) -> Node:
@@ -78,8 +77,3 @@ class Pick:
                 [sizes[axis]] = needs.edit.shape([value(node).shape[axis]])
                 expect(sizes[axis] != -1)
         return needs.edit.emit(aten.expand.default, self.numbers, sizes)
-
-
-def _hint(size: Any) -> float:
-    """It decides only whether packing is worth it, so it needs no guard."""
-    return size if isinstance(size, int) else size.node.hint or math.inf

@@ -169,7 +169,7 @@ class Reach:
             self.needs.keep_numbered(emit(aten.squeeze.dim, pick.numbers, classes), labelled)
 
     def _keep_keys(self, attention: Node, reached: list[Node]) -> None:
-        """A cross-attention needs the keys that its mask shows, and under a finite fill all of them if it shows none."""
+        """A cross-attention needs the keys that its mask shows, and under a finite fill all if it shows none."""
         others = arguments(attention)
         rows, axes = [others.pop(name) for name in "kv"], self.batch.heads_axes()
         expect(all(x in rows and self.packed.get(x) == axes and x not in others.values() for x in reached))
