@@ -3,8 +3,9 @@
 Device code is not compiled here. It is embedded as text, and NVRTC compiles it for the card at hand on first use.
 """
 
+import functools
 import hashlib
-import importlib.machinery
+import itertools
 import os
 import platform
 import shlex
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -29,14 +31,33 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 
+def interpreters() -> Iterator[Path]:
+    """Those that fusedops may be installed for. uv builds with one of its own, so its process has to say which."""
+    yield Path(sys.executable)
+    installer = Path(f"/proc/{os.getppid()}")
+    words, settings = (os.fsdecode((installer / name).read_bytes()).split("\0") for name in ("cmdline", "environ"))
+    named = [value for flag, value in itertools.pairwise(words) if flag in ("--python", "-p")]
+    keys = ("--python", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT", "VIRTUAL_ENV", "CONDA_PREFIX")
+    named += [word.removeprefix(f"{key}=") for key in keys for word in words + settings if word.startswith(f"{key}=")]
+    folder = (installer / "cwd").resolve()
+    for place in [*(folder / name for name in named), *(parent / ".venv" for parent in (folder, *folder.parents))]:
+        yield place if place.is_file() else place / "bin/python"
+    yield from (Path(each, "python3") for each in os.get_exec_path())
+
+
+@functools.cache
 def find_torch() -> Path | None:
-    """The folder of an installed torch, even one that pip's build isolation hides.
+    """The folder of an installed torch, even one that build isolation hides.
 
     Any release from 2.10 on gives the same stable interface, so there is no need to download another.
     """
-    spec = importlib.machinery.PathFinder.find_spec("torch", [*sys.path, sysconfig.get_path("platlib")])
-    folder = Path(spec.origin).parent if spec and spec.origin else None
-    return folder if folder and (folder / "include/torch/csrc/stable/c/shim.h").exists() else None
+    program = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
+    for python in filter(Path.is_file, interpreters()):
+        for flags in ([], ["-E"]):  # pip isolates through the environment's variables
+            origin = subprocess.run([python, *flags, "-c", program], capture_output=True, text=True).stdout.strip()
+            if origin and (Path(origin).parent / "include/torch/csrc/stable/c/shim.h").exists():
+                return Path(origin).parent
+    return None
 
 
 def embedded_sources() -> str:

@@ -20,6 +20,7 @@ from fusedops.patterns.nodes import (
     calls,
     dropout_rate,
     first,
+    hint,
     is_cast,
     is_last_axis,
     is_tensor,
@@ -32,8 +33,11 @@ from fusedops.patterns.nodes import (
 )
 from fusedops.patterns.products import PRODUCTS, Factor, Product
 from fusedops.patterns.refusal import NoMatch, Refusal, expect, require, require_within_limits
-from fusedops.patterns.scores import Scores, path_to_product, read_steps, regroups
+from fusedops.patterns.scores import LOW_ADDEND, Scores, path_to_product, read_steps, regroups
 from fusedops.patterns.writes import has_dropout
+
+MOST_DECODED = 8  # queries in a decoding step
+HALF_GAP = 60000.0  # between a bias of 0 and fp16's lowest number
 
 RETURNED = Refusal("the attention weights are returned", "drop output_attentions, or pass need_weights=False")
 READ_ELSEWHERE = Refusal("the attention weights or scores are read elsewhere too")
@@ -179,6 +183,9 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
     require(not same(keys, 0), "it has no keys")
     require(all(not x or 1e-20 <= abs(x) < 1e20 for x in (scores.scale, scores.softcap)), "its scale is out of range")
 
+    is_decoding = not edit.trains and hint(queries) <= MOST_DECODED and hint(queries) < hint(keys)
+    if is_decoding and len(added) == 1 and seen == Visibility():
+        seen.terms += _outweighed(edit, _with_four_axes(edit, added[0], rank))
     plan = _plan(edit, seen, k, rank)
     biases = [_dense_along_keys(edit, _as_bias(edit, bias, rank)) for bias in added] + [None] * (2 - len(added))
     sees_itself = (seen.lowest or 0) <= 0 <= (seen.highest or 0) and (
@@ -194,6 +201,16 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
     for _ in range(4 - rank):
         y = edit.emit(aten.squeeze.dim, y, -3)
     return y
+
+
+def _outweighed(edit: Edit, bias: Node) -> list[tuple[Node, bool]]:
+    """A decoding step's additive mask comes from outside the graph. This hides the keys that it leaves no weight."""
+    if hint(value(bias).shape[1]) > 1:  # a position bias
+        return []
+    gap = HALF_GAP if value(bias).dtype == torch.float16 else -LOW_ADDEND
+    wide = edit.emit_once(aten.to.dtype, bias, torch.float32)
+    least = edit.emit_once(aten.sub.Tensor, edit.emit_once(aten.amax.default, wide, [-1], True), gap)
+    return [(edit.emit_once(aten.lt.Tensor, wide, least), False)]
 
 
 def _unexpanded(node: Node) -> Node:

@@ -1,15 +1,21 @@
 """What every family registers alike."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Container, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import fusedops._native  # noqa: F401  (loads the library that defines the ops, so torch has to come first)
+if importlib.util.find_spec("fusedops._native") is None:
+    raise ImportError(
+        f"fusedops was imported from its sources in {Path(__file__).parents[2]}, which are not built. To use the "
+        "installed package, run from another folder. To use these sources, run `pip install --editable .` there."
+    )
+importlib.import_module("fusedops._native")  # it loads the library that defines the ops, so torch has to come first
 
 ops = torch.ops.fusedops
 library = torch.library.Library("fusedops", "FRAGMENT")

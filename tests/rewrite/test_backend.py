@@ -120,6 +120,46 @@ def test_nothing_to_fuse_warns_once():
     assert "fused nothing" in message and "holds no attention" in message
 
 
+def test_a_small_function_beside_a_model_does_not_warn(inputs):
+    """Under Trainer, a graph break makes a graph of its own of the loss, and of accelerate's cast."""
+
+    def cast(y):
+        return y.double()
+
+    @torch.compiler.disable(recursive=False)
+    def wrapper(x, w):
+        return cast(block(x, w))
+
+    assert warnings_of(torch.compile(lambda x, w: wrapper(x, w), backend="fusedops"), inputs)[1] == []
+    [message] = warnings_of(torch.compile(torch.nn.Conv1d(5, 5, 1), backend="fusedops"), inputs[:1])[1]
+    assert "fused nothing" in message
+
+
+UNEQUAL = {
+    "over the heads": lambda q, k, v: (q @ k.mT / 4).softmax(1) @ v,
+    "over the queries": lambda q, k, v: (q @ k.mT / 4).softmax(-2) @ v,
+    "another transpose": lambda q, k, v: (q @ k.transpose(0, 3) / 4).softmax(0) @ v,
+}
+
+
+@pytest.mark.filterwarnings("ignore:fusedops fused nothing")
+@pytest.mark.parametrize("options", [{}, {"disable": ["attention"]}], ids=["declined", "disabled"])
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_inductors_attention_patterns_take_no_graph_that_is_unequal(name, options):
+    assert ops_run(UNEQUAL[name], [torch.randn(4, 4, 4, 4) for _ in range(3)], UNEQUAL[name], options=options) == set()
+
+
+@pytest.mark.filterwarnings("ignore:fusedops fused nothing")
+def test_they_still_take_one_that_lies_beyond_our_kernels():
+    def attend(q, k, v):
+        return (q @ k.transpose(-2, -1) / 20).softmax(-1) @ v
+
+    counters.clear()
+    with torch._inductor.utils.fresh_cache():
+        assert ops_run(attend, [torch.randn(2, 2, 6, 512) for _ in range(3)], attend) == set()
+    assert counters["inductor"]["fuse_attention"] == 1
+
+
 def test_graph_breaks_lose_no_fusion_and_do_not_warn(inputs):
     def broken(x, w):
         x = x + 1
