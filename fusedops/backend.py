@@ -21,6 +21,7 @@ from fusedops.patterns.retrace import is_broken_off
 from fusedops.patterns.shards import example
 from fusedops.patterns.training import FUNCTIONS
 from fusedops.report import Report
+from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
 
 @cache
@@ -90,10 +91,12 @@ class Backend:
     """The object behind the `fusedops` entry point."""
 
     __name__ = "fusedops"
+    _dynamo_backend_init = staticmethod(allow_kernel_scopes_in_checkpoints)  # each torch.compile calls it, from 2.16
 
     def __init__(self) -> None:
         self._warned: set[object] = set()
         self._has_fused = False
+        self._dynamo_backend_init()
 
     def __call__(
         self,

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fusedops.options import Options
 from fusedops.report import Report
+from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
 
 def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,6 +26,7 @@ def explain(
     from fusedops import patterns  # it imports Inductor, which takes seconds
 
     parsed, report = Options.parse(options), Report()
+    allow_kernel_scopes_in_checkpoints()
     graphs: list[Report] = []
 
     def record(module: GraphModule, _inputs: object) -> Callable[..., Any]:

@@ -58,8 +58,6 @@ class Report:
             )
         if self.cuda_graphs:
             lines.append(f"CUDA graphs: {self.cuda_graphs}")
-        if self.graph_breaks:
-            lines.append(f"graph breaks: {self.graph_breaks}\n  first at {self.first_break}")
         # Every layer of a model misses for the same reason, so each reason is shown once, at its first place.
         groups: dict[tuple[str, str], list[NearMiss]] = {}
         for miss in self.skipped:
@@ -67,6 +65,8 @@ class Report:
         for (family, text), misses in groups.items():
             place = ", ".join(filter(None, (misses[0].module, misses[0].source)))
             lines.append(f"skipped {len(misses)} {family}: {text}" + (f"\n  first at {place}" if place else ""))
+        if self.graph_breaks:
+            lines.append(f"graph breaks: {self.graph_breaks}\n  first at {self.first_break}")
         return "\n".join(lines)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from fusedops.options import Options
+from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
 _STOCK: Any = torch._TorchCompileInductorWrapper
 _stock_call = _STOCK.__call__
@@ -28,6 +29,7 @@ def enable(**options: Any) -> None:
     from fusedops.backend import backend  # it imports Inductor, which takes seconds
 
     parsed = Options.parse(options)
+    allow_kernel_scopes_in_checkpoints()
 
     def call(wrapper: Any, module: GraphModule, inputs: Any, **rest: Any) -> Callable[..., Any]:
         def run_inductor(settings: dict[str, Any]) -> Any:
@@ -50,4 +52,5 @@ def _switch(options: Options | None, call: Callable[..., Any]) -> None:
     global _enabled
     if options != _enabled:
         _enabled, _STOCK.__call__ = options, call
+        _STOCK._dynamo_backend_init = options and staticmethod(allow_kernel_scopes_in_checkpoints)
         torch._dynamo.reset_code_caches()

@@ -36,18 +36,24 @@ def keep_random_draws(graph: Graph) -> None:
     """Under a memory budget the backward would draw dropout's seeds again, and so get other masks."""
     draws = list(filter(_draws, graph.nodes))
     nodes = list(_with_subgraphs(graph)) if draws else []
-    regional = [node.meta.get("custom", {}).get(REGION_BUDGET) for node in nodes]
-    older = [node.meta.get("memory_budget") for node in nodes]
-    budget = next(each for each in (*regional, *older, partitioner.activation_memory_budget) if each is not None)
+    regional = next((node.meta["custom"][REGION_BUDGET] for node in nodes if _is_in_region(node)), None)
+    older = next((node.meta["memory_budget"] for node in nodes if "memory_budget" in node.meta), None)
+    budget = next(each for each in (regional, older, partitioner.activation_memory_budget) if each is not None)
+    for draw in draws if regional is not None else ():  # a region must cover every node, and Inductor's seeds are new
+        draw.meta["custom"] = draw.meta.get("custom", {}) | {REGION_BUDGET: regional}
     if budget == 1 and not partitioner.aggressive_recomputation:
         return
     for draw in draws:
         for node in (draw, *(draw.users if isinstance(draw.meta.get("val"), tuple) else ())):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    for node, own in zip(nodes, regional, strict=True) if budget == 0 else ():
+    for node in nodes if budget == 0 else ():
         node.meta["memory_budget"] = LEAST_BUDGET
-        if own is not None:
+        if _is_in_region(node) and node.meta["custom"][REGION_BUDGET] == 0:
             node.meta["custom"] = node.meta["custom"] | {REGION_BUDGET: LEAST_BUDGET}
+
+
+def _is_in_region(node: Node) -> bool:
+    return REGION_BUDGET in node.meta.get("custom", {})
 
 
 def _draws(node: Node) -> bool:

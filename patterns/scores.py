@@ -72,7 +72,10 @@ class Scores:
             return
         require(is_tensor(addend), "a constant is added to its scores")
         require(value(addend).dtype in FLOATS, f"its additive mask is {value(addend).dtype}")
-        kept, hiding = (_choice(addend) if not is_written(addend) else None) or (None, None)
+        source = addend
+        while calls(source, aten.contiguous, aten.clone) and not is_written(source):
+            source = first(source)
+        kept, hiding = (_choice(source) if not is_written(source) else None) or (None, None)
         if rounded_to and rounded_to != value(addend).dtype:  # which can turn a finite fill into -inf
             addend = self.edit.emit_once(aten.to.dtype, addend, rounded_to)
             hiding = hiding and replace(hiding, fill=rounded(hiding.fill, rounded_to))

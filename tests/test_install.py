@@ -22,9 +22,10 @@ sys.modules["setuptools.command"] = sys.modules["setuptools.command.build_ext"] 
 def setup(setup_requires, **_): print(json.dumps(setup_requires))
 """
 # An installer's process: it runs its first two arguments with an environment of its own.
-INSTALLER = (
-    "import os, subprocess, sys; subprocess.run(sys.argv[1:3], env=os.environ | {'VIRTUAL_ENV': 'build'}, cwd='/')"
-)
+INSTALLER = """
+import os, subprocess, sys
+subprocess.run(sys.argv[1:3], env=os.environ | {"VIRTUAL_ENV": "build"}, cwd="/")
+"""
 
 
 def site_packages(prefix):

@@ -7,7 +7,7 @@ import torch
 import fusedops
 from tests import reference
 from tests.accuracy import assert_accurate, check_op, widen
-from tests.tensors import LAYOUTS
+from tests.tensors import LAYOUTS, offsets
 
 check = partial(check_op, "attention_varlen")
 
@@ -91,3 +91,16 @@ def test_bad_offsets_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(packed, device
         fusedops.attention_varlen(*inputs)
     inputs[side] = good
     check(*inputs)
+
+
+@pytest.mark.parametrize("lengths", [(5, 0, 70), (300, 1, 129)])
+def test_packed_rows_with_no_key_take_their_samples_empty_row(packed, device, lengths):
+    """Each sample's first query sees only earlier keys, of which it has none. One row lies past the last offset."""
+    q, k, v = packed([sum(lengths) + 1])[:3]
+    starts, empty_rows = offsets(lengths, device), torch.randn(3, k.shape[1], 1, k.shape[2], device=device)
+    positions = torch.cat([torch.arange(length, device=device) for length in (*lengths, 1)])
+    arguments = (q, k, v, starts, positions, max(lengths), None, 0.0, None, -1, None, None, None, None, 0.0, None)
+    expected = torch.ops.fusedops._packed_attention(*arguments)
+    for sample in filter(lengths.__getitem__, range(3)):
+        expected[starts[sample]] = empty_rows[sample, :, 0].repeat_interleave(q.shape[1] // k.shape[1], 0)
+    assert torch.equal(torch.ops.fusedops._packed_attention(*arguments, empty_rows), expected)

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from fusedops import Report, patterns
 from fusedops.options import Options
 from fusedops.report import FAMILIES
+from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 from tests.accuracy import assert_accurate, widen
 
 
@@ -16,6 +17,7 @@ class Rewritten:
 
     def __init__(self, **options):
         self.options, self.report, self.graphs = Options(**options), Report(), []
+        allow_kernel_scopes_in_checkpoints()
 
     def __call__(self, module, _inputs, **_mode):
         self.report.add(patterns.rewrite(module, self.options))

@@ -42,7 +42,7 @@ FAMILIES = {
     ),
 }
 COMMON = ["bert", "gpt2", "llama"]
-EAGER_ONLY = ["mpnet", "gptj"]
+EAGER_ONLY = ["mpnet", "gptj", *([] if hf.Gemma2Model._supports_sdpa else ["gemma2"])]
 CACHING = ["gpt2", "llama", "qwen3", "mistral", "gemma2", "phi3", "gpt_neox", "gptj", "t5", "whisper"]
 
 
@@ -93,4 +93,15 @@ def assert_matches_eager(actual, model, inputs, peer=None):
 def exact_twin(model):
     """fp32 is exact enough beside 16 bits. Beside fp32 it takes fp64."""
     narrow = model.dtype != torch.float32
-    return copy.deepcopy(model).to(torch.float32 if narrow else torch.float64)
+    twin = copy.deepcopy(model).to(torch.float32 if narrow else torch.float64)
+    for module in twin.modules():
+        if type(module).__name__ == "Gemma2Attention":
+            module.register_forward_pre_hook(_keep_the_fill_finite, with_kwargs=True)
+    return twin
+
+
+def _keep_the_fill_finite(_, args, kwargs):
+    """Its softmax is in fp32, where fp64's lowest number is -inf, and a row with no key would be NaN."""
+    mask = kwargs["attention_mask"]
+    is_additive = mask is not None and mask.is_floating_point()
+    return args, kwargs | ({"attention_mask": mask.clamp(min=torch.finfo(torch.float32).min)} if is_additive else {})

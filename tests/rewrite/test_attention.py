@@ -105,10 +105,16 @@ def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
     check(function, *inputs, attention=1)
 
 
+def test_a_copy_of_an_additive_mask_is_read_as_the_mask(inputs):
+    backend = check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST).clone()), *inputs, attention=1)
+    assert backend.calls("_attention_plan") and backend.calls("_attention")[0].args[9] is None
+
+
 def test_a_learned_scale_for_each_head_goes_to_q(inputs):
     check(lambda q, k, v, m: attend(q @ k.mT * v[0, :, :1, :1] / v.std(), v), *inputs, attention=1)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this torch refuses a mask beside is_causal")
 @pytest.mark.parametrize("device", ["cpu"])
 def test_a_finite_fill_beside_is_causal_never_shows_later_keys(inputs):
     check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST), is_causal=True), *inputs, attention=1)

@@ -19,21 +19,19 @@ def block(x, w):
 
 
 def vmapped(rule, real):
-    for axis in reversed(range(3)):
-        rule = torch.vmap(rule, tuple(0 if each == axis else None for each in range(3)))
+    """As transformers makes a mask from a rule on a sample, a head, a query and a key."""
+    for axis in reversed(range(4)):
+        rule = torch.vmap(rule, tuple(0 if each == axis else None for each in range(4)))
     samples, length = real.shape
-    return rule(*(torch.arange(size, device=real.device) for size in (samples, length, length)))[:, None]
+    return rule(*(torch.arange(size) for size in (samples, 1, length, length)))
 
 
+# Each rule, the band that it must give, and whether a plan is left.
 RULES = {
-    "causal": (lambda real: lambda b, i, j: j <= i, (None, 0), False),
-    "a padded window": (
-        lambda real: lambda b, i, j: ((i - j).abs() < 3) & (real.long()[b[None], j[None]] > 0)[0],
-        None,
-        True,
-    ),
-    "by the query": (lambda real: lambda b, i, j: (i % 2 == 0) | (j == 0), (None, None), True),
-    "in floats": (lambda real: lambda b, i, j: j * 0.5 <= i, (None, None), True),
+    "causal": (lambda real, b, h, i, j: j <= i, (None, 0), False),
+    "a window": (lambda real, b, h, i, j: ((i - j).abs() < 3) & torch.ops.aten.index(real, [b, j]), (-2, 2), True),
+    "by the query": (lambda real, b, h, i, j: (i % 2 == 0) | (j == 0), (None, None), True),
+    "in floats": (lambda real, b, h, i, j: j * 0.5 <= i, (None, None), True),
 }
 
 
@@ -43,12 +41,11 @@ def test_masks_made_with_vmap(name, dynamic):
     rule, band, has_plan = RULES[name]
 
     def attend(q, real):
-        return F.scaled_dot_product_attention(q, q, q, vmapped(rule(real), real))
+        return F.scaled_dot_product_attention(q, q, q, vmapped(lambda *indices: rule(real, *indices), real))
 
-    [call] = check(attend, torch.randn(3, 2, 9, 8), torch.rand(3, 9) > 0.3, dynamic=dynamic, attention=1).calls(
-        "_attention"
-    )
-    assert (call.args[7] is not None) == has_plan and band in (None, call.args[5:7])
+    backend = check(attend, torch.randn(3, 2, 9, 8), torch.rand(3, 9) > 0.3, dynamic=dynamic, attention=1)
+    [call] = backend.calls("_attention")
+    assert (call.args[5:7], call.args[7] is not None) == (band, has_plan)
 
 
 def embedding_gemma(device):
@@ -99,10 +96,24 @@ def test_a_subclass_is_carried_through_and_returned():
     def function(x, w, pair):
         return F.layer_norm(pair + block(x, w), [16])
 
-    inputs, backend = (torch.randn(5, 16), torch.randn(16, 16), TwoTensor(*torch.randn(2, 5, 16).clone())), Rewritten()
+    inputs, backend = (
+        (torch.randn(5, 16), torch.randn(16, 16), TwoTensor(torch.randn(5, 16), torch.randn(5, 16))),
+        Rewritten(),
+    )
     actual, expected = torch.compile(function, backend=backend, fullgraph=True)(*inputs), function(*inputs)
     torch.testing.assert_close((actual.a, actual.b), (expected.a, expected.b))
     assert backend.report.fused["norm"] == backend.report.fused["linear"] == 1
+
+
+def test_a_sparse_tensor_in_an_exported_program():
+    class Sparse(torch.nn.Module):
+        def forward(self, x, w, links):
+            return block(torch.sparse.mm(links, x), w)
+
+    inputs = torch.randn(5, 16), torch.randn(16, 16), torch.eye(5).flip(0).to_sparse()
+    program = fusedops.rewrite(torch.export.export(Sparse(), inputs))
+    assert "fusedops._linear" in str(program.graph)
+    torch.testing.assert_close(program.module()(*inputs), Sparse()(*inputs))
 
 
 def quantised(names):

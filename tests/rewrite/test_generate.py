@@ -4,7 +4,7 @@ import transformers as hf
 from torch._inductor.utils import run_and_get_code
 
 from fusedops.patterns import plain_linear
-from tests.accuracy import assert_accurate
+from tests.accuracy import assert_accurate, widen
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import LAYERS, build, counts, exact_twin
 from tests.tensors import need_attention
@@ -54,6 +54,27 @@ def test_a_static_cache_gives_eagers_tokens(device, name, search):
     assert_each_graph_fused(backend, name)
     assert name == "gpt2" or len(backend.calls("_cache_rotary")) >= LAYERS
     assert name != "llama" or [len(node.args[0]) for node in backend.calls("_foreach_add_")] == [LAYERS]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("fill", ["lowest", -torch.inf, -30.0])
+def test_a_step_skips_the_keys_that_an_additive_mask_hides(device, dtype, fill):
+    """Slots that hold NaN show whether they are read. The last sample has no key, and so takes them all."""
+    need_attention(device, dtype)
+    (q, k, v), places = (torch.randn(3, 2, n, 16, device=device, dtype=dtype) for n in (1, 600, 600)), torch.arange(600)
+    hidden = (places >= torch.tensor([5, 130, 0])[:, None])[:, None, None].to(device)
+    mask = hidden.to(dtype).masked_fill(hidden, torch.finfo(dtype).min if fill == "lowest" else fill)
+    q[2] *= dtype == torch.float32  # in fp16 eager's fill rounds the scores to steps of 32
+
+    def attend(q, k, v, mask):
+        return (q @ k.mT / 4 + mask).softmax(-1) @ v
+
+    expected, exact = attend(q, k, v, mask), attend(q.double() * ~hidden[..., :1], *widen((k, v, mask)))
+    if fill != -30.0:
+        k[:2, :, 256:] = v[:2, :, 256:] = torch.nan
+    else:
+        exact = attend(*widen((q, k, v, mask)))
+    assert_accurate(torch.compile(attend, backend=Rewritten(), fullgraph=True)(q, k, v, mask), expected, exact)
 
 
 def step(q, k, keys, values, cos, count, after=lambda count: None):

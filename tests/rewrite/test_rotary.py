@@ -98,9 +98,12 @@ def test_near_misses(inputs, reason, function):
         lambda q, k, cos, sin: q * cos + torch.cat((-q[..., 1::2], q[..., ::2]), -1) * sin,
         lambda q, k, cos, sin: q * cos + torch.stack((-q[..., 8:], q[..., :8]), -1).flatten(-2) * sin,
         lambda q, k, cos, sin: q * cos - torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
-        lambda q, k, cos, sin: torch.stack([q.amax(), k.amax()]),
         lambda q, k, cos, sin: q.mT * cos + torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
     ],
 )
 def test_other_formulas_are_left_alone(inputs, function):
-    check(function, *inputs)
+    check(function, *inputs, skipped="a spelling that we do not recognise")
+
+
+def test_a_stack_of_two_numbers_is_no_near_miss(inputs):
+    check(lambda q, k, cos, sin: torch.stack([q.amax(), k.amax()]), *inputs)

@@ -1,6 +1,7 @@
 import pytest
 import sentence_transformers
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from torch._dynamo.utils import counters
 
@@ -10,6 +11,7 @@ from sweep.trial import tensors_in
 from tests.accuracy import assert_accurate
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import EAGER_ONLY, LAYERS, batch, build, exact_twin, inputs_for
+from tests.rewrite.test_export import reloaded
 from tests.tensors import need_attention
 
 NAMES = ["bert", "roberta", "distilbert", "mpnet", "modernbert", "gpt2", "llama", "qwen3", "mistral", "t5"]
@@ -156,7 +158,10 @@ def test_pooled_outputs_logits_and_losses_are_unchanged(device, name, auto, resu
     compiled, backend = packing(model)
     actual = compiled(**inputs)[result]
     assert backend.report.packed == LAYERS, str(backend.report)
-    assert_accurate(actual, model(**inputs)[result], exact_twin(model)(**inputs)[result])
+    exact = exact_twin(model)(**inputs)
+    if auto is hf.AutoModelForCausalLM:  # its own loss narrows the logits to fp32
+        exact.loss = F.cross_entropy(exact.logits[:, :-1].mT, inputs["labels"][:, 1:])
+    assert_accurate(actual, model(**inputs)[result], exact[result])
 
 
 def test_a_loss_that_reads_an_average_of_padded_rows_gets_it(device):
@@ -211,4 +216,4 @@ def test_an_exported_program(device):
     model, sizes = encoder("bert", device), {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (), ragged(device), dynamic_shapes=dict.fromkeys(batch(device), sizes))
     inputs = ragged(device, 6, 50)
-    assert_matches_where_real(fusedops.rewrite(program, **ON).module()(**inputs), model, inputs)
+    assert_matches_where_real(reloaded(fusedops.rewrite(program, **ON)).module()(**inputs), model, inputs)

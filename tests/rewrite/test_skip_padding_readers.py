@@ -63,7 +63,7 @@ BLIND = {
     "logits with the mask added": lambda h, w, real: h.sum(-1) + (1 - real.to(h.dtype)) * -1e30,
     "another mask": lambda h, w, real: torch.where(real[..., None], 2.0, h).sum(1),
     "a transposed mask": lambda h, w, real: (h * real.T[..., None]).sum(1),
-    "masked, with its transpose": lambda h, w, real: ((m := h * real[..., None]) + m.transpose(0, 1))[:, 2],
+    "masked, then reversed": lambda h, w, real: ((m := h * real[..., None]) + m.flip(1))[:, 2],
     "one row of one sample": lambda h, w, real: h[0, -1],
     "one row of a slice": lambda h, w, real: h[:, 1:][:, -1],
     "a list of rows": lambda h, w, real: h[:, [0, -1]],

@@ -114,11 +114,19 @@ def test_an_attention_that_stays_padded_beside_packed_ones_keeps_its_gradients(d
     torch.testing.assert_close(actual, step(model, model, inputs), rtol=1e-3, atol=1e-4)
 
 
-def test_padding_that_cannot_be_skipped_keeps_its_gradients(device):
+def test_a_loss_that_reads_a_row_with_no_key_keeps_its_gradients(device):
     model, inputs = labelled("llama", device, attn_implementation="eager")
     backend = Rewritten(skip_padding=True)
     assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
-    assert "averages all the others" in backend.report.why_padding_stays()
+    assert backend.report.packed == LAYERS
+
+
+@pytest.mark.slow
+def test_one_kv_head_with_skip_padding(device, reports):
+    model, inputs = labelled("llama", device, sizes={"num_key_value_heads": 1})
+    compiled = torch.compile(model, backend="fusedops", options={"skip_padding": True})
+    assert_trains_like_eager(step(compiled, model, inputs), model, inputs)
+    assert [report.packed for report in reports] == [LAYERS]
 
 
 @pytest.mark.parametrize(("name", "autocast"), [("bert", torch.bfloat16), ("llama", None)])

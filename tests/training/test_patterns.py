@@ -236,6 +236,21 @@ def test_a_dropout_that_is_read_elsewhere_is_drawn_once(make):
     assert math.isclose((dropped == 0).float().mean(), 0.5, abs_tol=0.07)
 
 
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_a_learned_bias_beside_a_finite_fill(make, device, comes_first):
+    """The first two queries have no key. After the fill, the bias has a gradient there, though it has no effect."""
+    places = torch.arange(8, device=device)
+    hidden, distances = (places < 2) | (places > places[:, None]), (places - places[:, None]).abs()
+
+    def function(q, k, v, table):
+        scores, bias = q @ k.mT, F.embedding(distances, table).permute(2, 0, 1)
+        scores = (scores + bias).masked_fill(hidden, -1e9) if comes_first else scores.masked_fill(hidden, -1e9) + bias
+        return scores.softmax(-1) @ v
+
+    outcome = {"attention": 1} if comes_first else {"skipped": "add it before the fill"}
+    check(function, *make(3, 2, 8, 8), make(8, 2), **outcome)
+
+
 def test_a_finite_fill_beside_another_mask_is_left_alone(make, device):
     def attend(q, k, v, real):
         causal = torch.ones(40, 40, dtype=torch.bool, device=device).tril()
