@@ -44,7 +44,7 @@ def keep_random_draws(graph: Graph) -> None:
     if budget == 1 and not partitioner.aggressive_recomputation:
         return
     for draw in draws:
-        for node in (draw, *(draw.users if isinstance(draw.meta.get("val"), tuple) else ())):
+        for node in draw.users if isinstance(draw.meta.get("val"), tuple) else [draw]:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in nodes if budget == 0 else ():
         node.meta["memory_budget"] = LEAST_BUDGET

@@ -69,7 +69,8 @@ class Reach:
         if not calls(node, aten.slice) or not _is_only_returned(node):
             return False
         named = arguments(node)
-        is_cache = any(x in self.attentions and named["self"] in x.args[1:3] for x in named["self"].users)
+        forms = [named["self"], *filter(is_cast, named["self"].users)]  # under autocast the cache may be wider
+        is_cache = any(user in self.attentions and form in user.args[1:3] for form in forms for user in form.users)
         return is_cache and named["dim"] in (2, -2) and named["step"] == 1
 
     def _take_attention(self, node: Node, reached: list[Node]) -> None:

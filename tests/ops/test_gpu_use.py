@@ -8,7 +8,7 @@ import torch.cuda.green_contexts
 
 import fusedops
 from tests import reference
-from tests.accuracy import assert_accurate, check_gradients, check_op, widen
+from tests.accuracy import assert_accurate, check_op, gradients, widen
 from tests.ops.samples import DIFFERENTIABLE, samples
 from tests.tensors import offsets
 
@@ -156,9 +156,14 @@ class TestLarge:
         dense = {"x": x, "weight": weight}[spread]
         stride = 2**31 // (len(dense) - 1) // 8 * 8 + 8 * (spread == "weight")
         apart = dense.new_empty(stride * len(dense)).as_strided(dense.shape, (stride, 1)).copy_(dense)
-        x, weight = (apart, weight) if spread == "x" else (x, apart)
-        rest = {"linear": [weight], "gated_linear": [weight, weight], "matmul": [weight.T[None]]}
-        check_gradients(name, x, *rest.get(name, [weight, torch.tensor([0, 5, 9], device="cuda")]))
+
+        def call(function, x, weight):
+            rest = {"linear": [weight], "gated_linear": [weight, weight], "matmul": [weight.T]}
+            return gradients(function, x, *rest.get(name, [weight, torch.tensor([0, 5, 9], device="cuda")]))
+
+        actual = call(getattr(fusedops, name), *((apart, weight) if spread == "x" else (x, apart)))
+        plain = getattr(reference, name)  # on the dense ones, since PyTorch's own product has the fault
+        assert_accurate(actual, call(plain, x, weight), call(plain, *widen((x, weight))))
 
     def test_memory_grows_linearly_to_131072_causal_tokens(self):
         q, k, v = half(3, 1, 4, 131072, 128)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import sentence_transformers
 import torch
@@ -69,7 +71,7 @@ def padded_products(backend, tokens):
     return [x for x in inputs if isinstance(x.numel(), int) and x.shape[:-1].numel() == tokens]
 
 
-@pytest.mark.slow_unless("-(bert|modernbert|gpt2|qwen3|mpnet)-fp32")
+@pytest.mark.slow_unless("-(bert|modernbert|gpt2|qwen3|mpnet)-fp32|mistral-autocast")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
 @pytest.mark.parametrize("name", NAMES + MORE_NAMES)
 def test_family(device, name, precision):
@@ -217,3 +219,15 @@ def test_an_exported_program(device):
     program = torch.export.export(model, (), ragged(device), dynamic_shapes=dict.fromkeys(batch(device), sizes))
     inputs = ragged(device, 6, 50)
     assert_matches_where_real(reloaded(fusedops.rewrite(program, **ON)).module()(**inputs), model, inputs)
+
+
+def test_the_manuals_upgrade_of_a_program_with_no_range_for_its_rows(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/deploy.md").read_text(encoding="utf-8")
+    [upgrade] = (block for block in manual.split("```") if "old.pt2" in block)
+    model, inputs = encoder("bert", "cpu"), ragged("cpu")
+    program = fusedops.rewrite(torch.export.export(model, (), inputs), **ON)
+    program.range_constraints.clear()
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(program, "old.pt2")
+    exec(upgrade.removeprefix("python"), {})
+    assert_matches_where_real(torch.export.load("new.pt2").module()(**inputs), model, inputs)

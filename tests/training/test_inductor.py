@@ -88,7 +88,7 @@ def test_compiled_dropout_is_fresh_and_its_backward_has_the_forwards_masks(devic
 
 
 @pytest.mark.slow_unless("0.0-(global|region)$")
-@pytest.mark.parametrize("way", ["global", "region", "global-stock"])
+@pytest.mark.parametrize("way", ["global", "region", "stock"])
 @pytest.mark.parametrize("budget", [0.0, 0.3])
 def test_dropouts_seeds_survive_a_memory_budget(device, budget, way):
     if way == "region" and not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
@@ -101,7 +101,8 @@ def test_dropouts_seeds_survive_a_memory_budget(device, budget, way):
         return torch.nn.functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
 
     q, v = torch.randn(1, 1, 32, 32, device=device), torch.eye(32, device=device)[None, None].requires_grad_()
-    options = {"disable": ["attention", "norm", "rotary", "linear"] if way == "global-stock" else []}
+    options = {"disable": ["attention", "norm", "rotary", "linear"] if way == "stock" else []}
+    options["fallback_random"] = way == "stock"  # so that torch's own dropout, with its two results, draws the mask
     with torch._functorch.config.patch(activation_memory_budget=1.0 if way == "region" else budget):
         weights = torch.compile(weigh, backend="fusedops", options=options, fullgraph=True)(q, v)
         torch.testing.assert_close(torch.autograd.grad(weights.sum(), v)[0][0, 0, :, 0], weights[0, 0].sum(0))

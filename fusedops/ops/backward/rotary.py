@@ -19,6 +19,11 @@ def _joined(a: Tensor, b: Tensor, interleaved: bool) -> Tensor:
     return torch.stack([a, b], -1).flatten(-2) if interleaved else torch.cat([a, b], -1)
 
 
+def _swapped(table: Tensor, interleaved: bool) -> Tensor:
+    """With each pair's channels exchanged. On a CPU, torch 2.11 cannot compile a `cat` of packed rows."""
+    return table.unflatten(-1, (-1, 2) if interleaved else (2, -1)).flip(-1 if interleaved else -2).flatten(-2)
+
+
 class Rotary(torch.autograd.Function):
     """Takes the arguments of `_rotary`, without its gains."""
 
@@ -33,7 +38,7 @@ class Rotary(torch.autograd.Function):
     def backward(ctx: Any, saved: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor, ...]:
         (cos, sin, *inputs), (interleaved, per_channel) = saved, ctx.layout
         pairs = cos.shape[-1] // (1 + per_channel)
-        back = -_joined(*_sides(sin, pairs, interleaved)[::-1], interleaved) if per_channel else -sin
+        back = -_swapped(sin, interleaved) if per_channel else -sin
         common = torch.promote_types(dq.dtype, dk.dtype)
         turned = ops._rotary.default(
             dq.to(common), dk.to(common) if ctx.has_k else None, cos, back, *ctx.layout, ctx.type, ctx.type
