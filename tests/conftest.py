@@ -1,5 +1,7 @@
 import gc
 import re
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -56,9 +58,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slow-cases", type=int, metavar="N", help="run at most N slow cases of each test, chosen by hash"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    slow_cases = defaultdict(list)
     for item in items:
         case = item.callspec.id if hasattr(item, "callspec") else ""
-        slow = any(not re.search(mark.args[0], case) for mark in item.iter_markers("slow_unless"))
-        if slow and not item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("gpu"):
+            if any(not re.search(mark.args[0], case) for mark in item.iter_markers("slow_unless")):
+                item.add_marker(pytest.mark.slow)
+            if item.get_closest_marker("slow"):
+                slow_cases[item.function].append(item)
+    if (most := config.getoption("slow_cases")) is not None:
+        shuffled = (sorted(cases, key=lambda item: zlib.crc32(item.name.encode())) for cases in slow_cases.values())
+        left_out = {item for cases in shuffled for item in cases[most:]}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]

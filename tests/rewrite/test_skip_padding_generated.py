@@ -31,19 +31,27 @@ def compare(program, compiled, inputs):
         torch.testing.assert_close(*gradients, **CLOSE, msg=message)
 
 
+def check(seed, device, backend, **settings):
+    need_attention(device, torch.float32)
+    torch.compiler.reset()
+    torch.manual_seed(seed)
+    program = Program.of(seed)
+    compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=program.dynamic, **settings)
+    with torch.set_grad_enabled(program.trains):
+        for sizes in [(6, 11), (5, 7)] if program.dynamic else [(8, 8), (8, 8)]:
+            compare(program, compiled, program.inputs(device, *sizes))
+
+
 @pytest.mark.slow_unless(r"-(0|20)$")
 @pytest.mark.parametrize("start", range(0, SEEDS, GROUP))
-def test_generated_programs(device, start):
-    need_attention(device, torch.float32)
-    packed = 0
+def test_generated_programs(device, start, reports):
     for seed in range(start, start + GROUP):
-        torch.compiler.reset()
-        torch.manual_seed(seed)
-        program, backend = Program.of(seed), Rewritten(skip_padding=True)
-        compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=program.dynamic)
-        with torch.set_grad_enabled(program.trains):
-            for sizes in [(6, 11), (5, 7)] if program.dynamic else [(8, 8), (8, 8)]:
-                compare(program, compiled, program.inputs(device, *sizes))
-        assert backend.report.packed or backend.report.skipped, program.text
-        packed += backend.report.packed > 0
-    assert packed > 0
+        check(seed, device, Rewritten(skip_padding=True))
+    assert all(report.packed or report.skipped for report in reports) and any(report.packed for report in reports)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fusedops")
+@pytest.mark.parametrize("seed", range(SEEDS // GROUP * 2))
+def test_generated_programs_under_inductor(device, seed):
+    check(seed, device, "fusedops", options={"skip_padding": True})
