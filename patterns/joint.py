@@ -8,7 +8,7 @@ from torch._functorch import config as partitioner
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusedops.patterns.nodes import arguments, aten, calls, is_last_axis
+from fusedops.patterns.nodes import arguments, aten, calls, is_last_axis, is_tensor
 
 HIDDEN = "fusedops_hidden_exp"
 REGION_BUDGET = "_region_activation_memory_budget"  # the key in meta["custom"]
@@ -44,12 +44,25 @@ def keep_random_draws(graph: Graph) -> None:
     if budget == 1 and not partitioner.aggressive_recomputation:
         return
     for draw in draws:
-        for node in draw.users if isinstance(draw.meta.get("val"), tuple) else [draw]:
+        for node in _results(draw) if isinstance(draw.meta.get("val"), tuple) else [draw]:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    for node in nodes if budget == 0 else ():
+    for node in _with_subgraphs(graph) if budget == 0 else ():
         node.meta["memory_budget"] = LEAST_BUDGET
         if _is_in_region(node) and node.meta["custom"][REGION_BUDGET] == 0:
             node.meta["custom"] = node.meta["custom"] | {REGION_BUDGET: LEAST_BUDGET}
+
+
+def _results(draw: Node) -> Iterator[Node]:
+    """Copies, which Inductor drops later. The partitioner cannot be told to save a tuple, or an item of one."""
+    for item in list(draw.users):
+        if is_tensor(item):
+            readers = list(item.users)
+            with item.graph.inserting_after(item):
+                copy = item.graph.call_function(aten.clone.default, (item,))
+            copy.meta = dict(item.meta)
+            for reader in readers:
+                reader.replace_input_with(item, copy)
+            yield copy
 
 
 def _is_in_region(node: Node) -> bool:

@@ -4,6 +4,7 @@ A skipped row holds zeros where eager holds a value. Only a returned tensor that
 A reader with no proof turns the whole graph down.
 """
 
+import sys
 from collections.abc import Collection
 from functools import reduce
 from typing import Any
@@ -71,7 +72,7 @@ class Reach:
         named = arguments(node)
         forms = [named["self"], *filter(is_cast, named["self"].users)]  # under autocast the cache may be wider
         is_cache = any(user in self.attentions and form in user.args[1:3] for form in forms for user in form.users)
-        return is_cache and named["dim"] in (2, -2) and named["step"] == 1
+        return is_cache and named["dim"] in (2, -2) and named["step"] == 1 and named["end"] in (None, sys.maxsize)
 
     def _take_attention(self, node: Node, reached: list[Node]) -> None:
         axes, others = self.batch.heads_axes(), arguments(node)

@@ -102,10 +102,22 @@ def test_dropouts_seeds_survive_a_memory_budget(device, budget, way):
 
     q, v = torch.randn(1, 1, 32, 32, device=device), torch.eye(32, device=device)[None, None].requires_grad_()
     options = {"disable": ["attention", "norm", "rotary", "linear"] if way == "stock" else []}
-    options["fallback_random"] = way == "stock"  # so that torch's own dropout, with its two results, draws the mask
     with torch._functorch.config.patch(activation_memory_budget=1.0 if way == "region" else budget):
         weights = torch.compile(weigh, backend="fusedops", options=options, fullgraph=True)(q, v)
         torch.testing.assert_close(torch.autograd.grad(weights.sum(), v)[0][0, 0, :, 0], weights[0, 0].sum(0))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fusedops fused nothing")
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+def test_a_random_op_with_two_results_is_not_drawn_again(device, budget):
+    def function(x):
+        return torch.native_dropout(x, 0.5, True)[0]
+
+    x = torch.ones(64, 64, device=device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        y = torch.compile(function, backend="fusedops", options={"fallback_random": True})(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 @pytest.mark.gpu
