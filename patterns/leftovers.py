@@ -15,10 +15,10 @@ REACH = 16  # steps from a softmax to each of its products, or from a product ba
 LAYERS = (aten.linear, aten.addmm, aten.embedding, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d)
 SOFTMAXES = (aten.softmax, aten._softmax, aten._safe_softmax, aten.exp)
 USUAL_STEPS = (*CASTS, *RESHAPES, aten.add, aten.sub, aten.mul, aten.div, aten.where, aten.masked_fill, aten.dropout)
-CHANNEL_MOVES = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.unbind, aten.flip, aten.roll)
-CHANNEL_MOVES += (aten.split_with_sizes, aten.index, aten.index_select, aten.gather, aten.matmul)
-MOVES = (*CHANNEL_MOVES, *CASTS, *RESHAPES, *PERMUTATIONS, aten.cat, aten.stack, aten.neg, operator.getitem)
-MOVES += (aten.squeeze, aten.unsqueeze, aten.contiguous, aten.clone)
+CUTS = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
+CHANNEL_MOVES = (*CUTS, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.matmul)
+LAYOUTS = (*RESHAPES, *PERMUTATIONS, aten.squeeze, aten.unsqueeze, aten.contiguous, aten.clone)
+MOVES = (*CHANNEL_MOVES, *CASTS, *LAYOUTS, aten.cat, aten.stack, aten.neg, operator.getitem)
 
 
 def unfused_attention(graph: Graph, reported: Container[Node]) -> Iterator[Refusal]:
@@ -87,6 +87,10 @@ def _moved_from(product: Node) -> set[Node]:
     found = frontier = {x for x, size in zip(product.all_input_nodes, sizes, strict=True) if size == max(sizes)}
     for _ in range(REACH):
         moves = (node for node in frontier if calls(node, *MOVES))
-        frontier = {x for node in moves for x in (first(node) if calls(node, aten.cat, aten.stack) else node.args[:1])}
+        frontier = {x for node in moves for x in _moved_inputs(node)}
         found = found | frontier
     return found
+
+
+def _moved_inputs(move: Node) -> list[Node]:
+    return move.all_input_nodes if calls(move, aten.cat, aten.stack) else move.all_input_nodes[:1]

@@ -51,10 +51,10 @@ def _fits(node: Node) -> bool:
     if name == ENTER:
         return node.args[1] == "error"  # so nothing in it is random
     if name == WRAP:
-        return node.args[1] == 0 and not is_wrapped(operands[0]) and operands[0].dim() == 1
+        return bool(node.args[1] == 0) and not is_wrapped(operands[0]) and operands[0].dim() == 1
     if name == UNWRAP:
         from_inner = any(name_of(x) == UNWRAP for x in node.all_input_nodes)
-        return node.args[3] == 0 and (from_inner or operands[0].dim() == 0)
+        return bool(node.args[3] == 0) and (from_inner or operands[0].dim() == 0)
     if any(name_of(x) == UNWRAP for x in node.all_input_nodes):
         return False
     if not any(map(is_wrapped, operands)):

@@ -46,6 +46,8 @@ SCALINGS = {
 @pytest.mark.slow_unless("divided|length")
 @pytest.mark.parametrize("name", SCALINGS)
 def test_a_scale_that_changes_is_an_argument(device, name, reports):
+    if name == "with the head size" and torch.__version__ < "2.13":
+        pytest.skip("this torch's AOTAutograd guards on a float that is divided by a number, under any backend")
     compiled = torch.compile(SCALINGS[name], backend="fusedops", fullgraph=True)
     for step in range(12):
         inputs = torch.randn(1, 2, 9 + step, 8, device=device), 0.3 + step / 7
