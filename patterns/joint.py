@@ -44,12 +44,26 @@ def keep_random_draws(graph: Graph) -> None:
     if budget == 1 and not partitioner.aggressive_recomputation:
         return
     for draw in draws:
-        for node in _results(draw) if isinstance(draw.meta.get("val"), tuple) else [draw]:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        _keep(draw)
     for node in _with_subgraphs(graph) if budget == 0 else ():
         node.meta["memory_budget"] = LEAST_BUDGET
         if _is_in_region(node) and node.meta["custom"][REGION_BUDGET] == 0:
             node.meta["custom"] = node.meta["custom"] | {REGION_BUDGET: LEAST_BUDGET}
+
+
+def _keep(draw: Node) -> None:
+    """The partitioner can be told to save only what the forward reads.
+
+    An op with a result for the backward alone is marked as a checkpoint would mark it: torch replays its generator.
+    """
+    if not isinstance(draw.meta.get("val"), tuple):
+        nodes, policy = [draw], CheckpointPolicy.MUST_SAVE
+    elif late := [item for item in draw.users if item.users and all(map(_is_backward, item.users))]:
+        nodes, policy = [draw, *late], CheckpointPolicy.MUST_RECOMPUTE
+    else:
+        nodes, policy = list(_results(draw)), CheckpointPolicy.MUST_SAVE
+    for node in nodes:
+        node.meta["recompute"] = policy
 
 
 def _results(draw: Node) -> Iterator[Node]:
@@ -71,7 +85,11 @@ def _is_in_region(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random and arguments(node).get("dropout_p") != 0 and node.meta.get("partitioner_tag") != "is_backward"
+    return is_random and arguments(node).get("dropout_p") != 0 and not _is_backward(node)
+
+
+def _is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
 
 
 def _with_subgraphs(graph: Graph) -> Iterator[Node]:

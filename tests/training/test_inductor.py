@@ -107,17 +107,34 @@ def test_dropouts_seeds_survive_a_memory_budget(device, budget, way):
         torch.testing.assert_close(torch.autograd.grad(weights.sum(), v)[0][0, 0, :, 0], weights[0, 0].sum(0))
 
 
+@torch.library.custom_op("tests::shake", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def shake(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Like PyTorch's attention on a GPU, it has a second result that only the backward reads."""
+    noise = torch.rand_like(x)
+    return x * noise, noise
+
+
+shake.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+shake.register_autograd(
+    lambda ctx, gradient, _: gradient * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)
+DRAWS = {
+    "dropout": lambda x: torch.native_dropout(x, 0.5, True)[0] * x,
+    "shake": lambda x: shake(x)[0] * x,
+    "shake without a gradient": lambda x: shake(x.detach())[0] * x * x,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fusedops fused nothing")
 @pytest.mark.parametrize("budget", [0.0, 0.3])
-def test_a_random_op_with_two_results_is_not_drawn_again(device, budget):
-    def function(x):
-        return torch.native_dropout(x, 0.5, True)[0]
-
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_random_op_with_two_results_gives_the_backward_the_same(device, name, budget):
     x = torch.ones(64, 64, device=device, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        y = torch.compile(function, backend="fusedops", options={"fallback_random": True})(x)
-    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+        y = torch.compile(DRAWS[name], backend="fusedops", options={"fallback_random": True})(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
 @pytest.mark.gpu
