@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   const QueryTile q = {shared_address(dynamic_shared)};
   const KeyValueTile k = {q.base + QueryTile::kBytes}, v = {k.base + KeyValueTile::kBytes};
   const auto stream_keys_in = [&](KeyValueTile tile, const Strided& tensor, KeyTile keys) {
-    stream_in(tile, tensor, work.sample, kv_head, sequence.first_key + keys.first_key(),
+    stream_in(tile, tensor, key_value_place(work.sample, kv_head, sequence.first_key, keys.first_key()),
               sequence.keys - keys.first_key(), problem.head_dim);
   };
   const auto first_query = [&](int block) {
@@ -33,8 +33,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   VisibleKeyTiles tiles(problem, work);
   KeyTile keys = tiles.next(problem);
   if (keys.exists()) {
-    stream_in(q, problem.q, work.sample, work.head, sequence.first_query + work.first_query,
-              sequence.queries - work.first_query, problem.head_dim);
+    stream_in(q, problem.q, work.query_place(), sequence.queries - work.first_query, problem.head_dim);
     stream_keys_in(k, problem.k, keys);
     stream_keys_in(v, problem.v, keys);
   }

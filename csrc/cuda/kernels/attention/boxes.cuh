@@ -31,11 +31,11 @@ FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed) {
 }
 
 template <int kBoxBytes>
-FUSEDOPS_INLINE void load_boxes(void* tile, const TensorMap& map, Barrier& done, int token, int head, int sample) {
+FUSEDOPS_INLINE void load_boxes(void* tile, const TensorMap& map, Barrier& done, Place place) {
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
-    tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, token, head,
-             Config::kPacked ? 0 : sample);
+    tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, place.token, place.head,
+             Config::kPacked ? 0 : place.sample);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "attention/cluster_merge.cuh"
 #include "attention/decode_products.cuh"
+#include "attention/score_hook.cuh"
 
 namespace fusedops {
 
@@ -22,7 +23,7 @@ class Decoder {
 
   // Takes every `step`th chunk. The lanes look up 32 of them in the plan at a time.
   FUSEDOPS_INLINE void run(int first, int step) {
-    products_.load_query({problem_, problem_.q, tile_.sample, head_, query_});
+    products_.load_query({problem_, problem_.q, {query_, head_, tile_.sample}});
     const int last_key = problem_.last_visible_key(problem_.whole(), problem_.queries - 1);
     const int end = ceil_div(max(last_key + 1, 0), kChunkKeys);
     for (first += problem_.first_visible_key(problem_.whole(), 0) / kChunkKeys; first < end;
@@ -69,21 +70,26 @@ class Decoder {
     return visible;
   }
 
-  template <Dtype kType>
-  FUSEDOPS_INLINE float bias_at(const Strided& bias, int key) const {
-    if constexpr (kType == Dtype::kNone) return 0.f;
-    return to_float<kType>(
-        static_cast<const Element<kType>*>(bias.data)[bias.offset(tile_.sample, head_, query_, key)]);
-  }
+  // Of a chunk's scores. A hidden key may lie past the end, so its bias is not read.
+  struct Layout {
+    int sample, head, query, first_key;
+    u32 visible;
 
-  FUSEDOPS_INLINE float final_score(float product, int key) const {
-    float score = product * problem_.scale;
-    if constexpr (Config::kSoftcap) {
-      score = problem_.softcap * (Config::kType == Dtype::kFloat32 ? tanhf(score / problem_.softcap)
-                                                                   : fast_tanh(__fdividef(score, problem_.softcap)));
+    template <Dtype kType>
+    FUSEDOPS_INLINE void add_bias(const AttentionProblem&, const Strided& bias, LaneScores& scores) const {
+      const auto* entries = static_cast<const Element<kType>*>(bias.data);
+#pragma unroll
+      for (int i = 0; i < kLaneKeys; ++i) {
+        if (visible >> i & 1)
+          scores[i] += to_float<kType>(entries[bias.offset(sample, head, query, first_key + lane_key(i))]);
+      }
     }
-    return score + bias_at<Config::kBias0>(problem_.biases[0], key) + bias_at<Config::kBias1>(problem_.biases[1], key);
-  }
+
+    FUSEDOPS_INLINE void hide(const AttentionProblem&, LaneScores& scores) const {
+#pragma unroll
+      for (int i = 0; i < kLaneKeys; ++i) scores[i] = visible >> i & 1 ? scores[i] : negative_infinity();
+    }
+  };
 
   FUSEDOPS_INLINE void absorb(int first_key) {
     const u32 visible = visible_keys(first_key);
@@ -92,14 +98,11 @@ class Decoder {
     for (int step = kQuad; step < kWarpSize; step *= 2) read |= __shfl_xor_sync(kAllLanes, read, step);
     if (!__any_sync(kAllLanes, read != 0)) return;
 
-    const Tokens<Config::kType> keys(problem_, problem_.k, tile_.sample, tile_.kv_head, first_key);
-    const Tokens<Config::kType> values(problem_, problem_.v, tile_.sample, tile_.kv_head, first_key);
+    const Place place = key_value_place(tile_.sample, tile_.kv_head, 0, first_key);
+    const Tokens<Config::kType> keys(problem_, problem_.k, place), values(problem_, problem_.v, place);
     LaneScores scores = {};
     products_.score(scores, keys, values, read);
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) {
-      scores[i] = visible >> i & 1 ? final_score(scores[i], first_key + lane_key(i)) : negative_infinity();
-    }
+    ScoreHook::apply(problem_, scores, Layout{tile_.sample, head_, query_, first_key, visible});
     weigh(scores);
     products_.add_values(output_, scores, values, read);
   }
@@ -127,7 +130,7 @@ class Decoder {
   float largest_ = negative_infinity(), sum_ = 0.f;  // the sum is this lane's share
 };
 
-// Blackwell needs a few more registers than two blocks on a processor would leave it.
+// Blackwell needs a few more registers than two blocks on an SM would leave it.
 extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 : 2)
     fusedops_attention_decode(const __grid_constant__ DecodeParams params) {
   const AttentionProblem& problem = params.problem;

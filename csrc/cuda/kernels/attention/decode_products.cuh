@@ -5,6 +5,7 @@
 // every 64 channels of the result.
 #pragma once
 
+#include "attention/place.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 #include "tiles/fragment.cuh"
@@ -29,8 +30,8 @@ struct Tokens {
   Index stride;
   int channels;
 
-  FUSEDOPS_INLINE Tokens(const AttentionProblem& problem, const Strided& tensor, int sample, int head, int first)
-      : data(static_cast<const Element<kType>*>(tensor.data) + tensor.offset(sample, head, first)),
+  FUSEDOPS_INLINE Tokens(const AttentionProblem& problem, const Strided& tensor, Place place)
+      : data(static_cast<const Element<kType>*>(tensor.data) + tensor.offset(place.sample, place.head, place.token)),
         stride(tensor.strides[2]),
         channels(problem.head_dim) {}
 

@@ -1,4 +1,4 @@
-// Flash attention for Hopper. Each block stays on its multiprocessor and works through many tiles of queries.
+// Flash attention for Hopper. Each block stays on its SM and works through many tiles of queries.
 //
 // One producer warp chooses the work, finds the visible key tiles and streams Q, K and V in with TMA. What it decided
 // travels through the same stages as the data. Each consumer warpgroup owns 64 queries.
@@ -31,10 +31,6 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 // then.
 constexpr bool kBridges = kQueryStages > 1;
 
-struct Place {
-  int token, head, sample;
-};
-
 class Producer {
  public:
   FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -56,7 +52,7 @@ class Producer {
     send_queries({keys.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
     while (keys.exists()) {
       const KeyTile following = tiles.next(problem);
-      const Place place = {work.sequence.first_key + keys.first_key(), kv_head, work.sample};
+      const Place place = key_value_place(work.sample, kv_head, work.sequence.first_key, keys.first_key());
       send_keys(place, {following.exists() ? keys.word : keys.word | KeyTile::kLast});
       send_owed_values();
       owed_ = place;
@@ -72,8 +68,7 @@ class Producer {
       const bool attends = assignment.kind == Assignment::kAttend;
       shared_.assignments[q_at_.stage()] = assignment;
       Barrier& done = shared_.q_pipeline.expect(q_at_, attends ? sizeof(shared_.q[0]) : 0);
-      const int token = work.sequence.first_query + work.first_query;
-      if (attends) load_boxes<kQueryBoxBytes>(shared_.q[q_at_.stage()], params_.q, done, token, work.head, work.sample);
+      if (attends) load_boxes<kQueryBoxBytes>(shared_.q[q_at_.stage()], params_.q, done, work.query_place());
     }
     __syncwarp();
     q_at_.advance();
@@ -84,7 +79,7 @@ class Producer {
     if (lane_index() == 0) {
       shared_.key_tiles[k_at_.stage()] = keys;
       Barrier& done = shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0]));
-      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k, done, place.token, place.head, place.sample);
+      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k, done, place);
     }
     __syncwarp();
     k_at_.advance();
@@ -95,7 +90,7 @@ class Producer {
     shared_.v_pipeline.wait_until_empty(v_at_);
     if (lane_index() == 0) {
       Barrier& done = shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
-      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v, done, owed_.token, owed_.head, owed_.sample);
+      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v, done, owed_);
     }
     __syncwarp();
     v_at_.advance();

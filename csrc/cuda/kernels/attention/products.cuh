@@ -16,10 +16,10 @@ using KeyValueTile = SwizzledTile<Config::kTileK, kRowBytes>;
 
 // Starts copying one head's tokens from `first` on, of which `count` exist.
 template <class Tile>
-FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, int sample, int head, int first, int count,
-                               int head_dim) {
+FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, Place place, int count, int head_dim) {
   constexpr int kSize = size_of(Config::kType);
-  const char* source = static_cast<const char*>(tensor.data) + tensor.offset(sample, head, first) * kSize;
+  const char* source =
+      static_cast<const char*>(tensor.data) + tensor.offset(place.sample, place.head, place.token) * kSize;
   tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
 }
 

@@ -4,6 +4,7 @@
 // work owns, and "keys" the queries that it walks over. The plan alone is as it was.
 #pragma once
 
+#include "attention/place.cuh"
 #include "launch_params.h"
 #include "ptx/math.cuh"
 
@@ -11,10 +12,11 @@ namespace fusedops {
 
 struct WorkTile {
   Sequence sequence;
-  int sample, head;  // packed tensors have a stride of zero between samples
-  int first_query;   // within the sequence
+  int sample, head;
+  int first_query;  // within the sequence
 
   FUSEDOPS_INLINE bool is_spare() const { return first_query >= sequence.queries; }
+  FUSEDOPS_INLINE Place query_place() const { return {sequence.first_query + first_query, head, sample}; }
 };
 
 // The last packed sequence that starts at or before the slot. The lanes probe 32 evenly spaced candidates a round.

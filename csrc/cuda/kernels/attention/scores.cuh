@@ -1,7 +1,8 @@
-// What happens to a fragment of q.k before the softmax: softcap, biases and masks. And which weights are dropped.
+// A tensor core's fragment of scores: where its biases and mask bits lie, and which of its weights are dropped.
 #pragma once
 
 #include "attention/schedule.cuh"
+#include "attention/score_hook.cuh"
 #include "tiles/fragment.cuh"
 #include "tiles/vector.cuh"
 
@@ -38,35 +39,9 @@ class ScoreRules {
     return bits;
   }
 
-  FUSEDOPS_INLINE void apply(const AttentionProblem& problem, Scores& scores, KeyTile keys, Bits plan_bits) const {
-    scale(problem, scores);
-    add_and_hide(problem, scores, keys, plan_bits);
-  }
-
-  FUSEDOPS_INLINE static void scale(const AttentionProblem& problem, Scores& scores) {
-    if constexpr (!Config::kScalesFirst) return;
-    const float factor = Config::kSoftcap ? __fdividef(problem.scale, problem.softcap) : problem.scale;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] *= factor;
-      if constexpr (Config::kSoftcap) {
-        scores[i] = problem.softcap * (Config::kType == Dtype::kFloat32 ? tanhf(scores[i]) : fast_tanh(scores[i]));
-      }
-    }
-  }
-
-  FUSEDOPS_INLINE void add_and_hide(const AttentionProblem& problem, Scores& scores, KeyTile keys,
-                                    Bits plan_bits) const {
-    const int first_key = keys.first_key();
-    if constexpr (Config::kBias0 != Dtype::kNone)
-      add_bias<Config::kBias0>(problem, problem.biases[0], scores, first_key);
-    if constexpr (Config::kBias1 != Dtype::kNone)
-      add_bias<Config::kBias1>(problem, problem.biases[1], scores, first_key);
-
-    const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
-                                 first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
-    const bool overhangs = Config::kTransposed && first_query_ + kFragmentRows > sequence_.queries;
-    if (band_hides_some || overhangs || keys.plan_hides_some()) hide(problem, scores, first_key, plan_bits);
+  FUSEDOPS_INLINE void apply(const AttentionProblem& problem, Scores& scores, KeyTile keys, Bits plan_bits,
+                             float* slopes = nullptr) const {
+    ScoreHook::apply(problem, scores, Layout{*this, keys, plan_bits}, slopes);
   }
 
   // The weights that dropout leaves.
@@ -118,7 +93,7 @@ class ScoreRules {
     for (int i = 0; i < kCount; ++i) {
       const int row = query(half_of(i)), key = keys.first_key() + 2 * lane_in_quad() + column_of(i);
       if (row >= sequence_.queries || key >= sequence_.keys) continue;
-      static_cast<float*>(tensor.data)[tensor.offset(sample_, head_, place(problem, row), place(problem, key))] =
+      static_cast<float*>(tensor.data)[tensor.offset(sample_, head_, position(problem, row), position(problem, key))] =
           values[i];
     }
   }
@@ -126,9 +101,32 @@ class ScoreRules {
  private:
   static constexpr int kCount = Config::kTileK / 2;
 
+  struct Layout {
+    const ScoreRules& rules;
+    const KeyTile& keys;
+    const Bits& plan_bits;
+
+    template <Dtype kType>
+    FUSEDOPS_INLINE void add_bias(const AttentionProblem& problem, const Strided& bias, Scores& scores) const {
+      rules.add_bias<kType>(problem, bias, scores, keys.first_key());
+    }
+
+    FUSEDOPS_INLINE void hide(const AttentionProblem& problem, Scores& scores) const {
+      if (rules.is_partial(problem, keys)) rules.hide(problem, scores, keys.first_key(), plan_bits);
+    }
+  };
+
+  FUSEDOPS_INLINE bool is_partial(const AttentionProblem& problem, KeyTile keys) const {
+    const int first_key = keys.first_key();
+    const bool band_hides_some = first_key < problem.first_visible_key(sequence_, first_query_ + kFragmentRows - 1) ||
+                                 first_key + Config::kTileK - 1 > problem.last_visible_key(sequence_, first_query_);
+    const bool overhangs = Config::kTransposed && first_query_ + kFragmentRows > sequence_.queries;
+    return band_hides_some || overhangs || keys.plan_hides_some();
+  }
+
   FUSEDOPS_INLINE int query(int half) const { return first_query_ + lane_row() + 8 * half; }
 
-  FUSEDOPS_INLINE int place(const AttentionProblem& problem, int token) const {
+  FUSEDOPS_INLINE int position(const AttentionProblem& problem, int token) const {
     return Config::kPacked ? problem.position_of(sequence_, token) : token;
   }
 
@@ -150,7 +148,7 @@ class ScoreRules {
   template <Dtype kType>
   FUSEDOPS_INLINE void add_bias(const AttentionProblem& problem, const Strided& bias, Scores& scores,
                                 int first_key) const {
-    const auto nearest = [&](int token, int count) { return place(problem, min(token, count - 1)); };
+    const auto nearest = [&](int token, int count) { return position(problem, min(token, count - 1)); };
     const int lane_key = first_key + 2 * lane_in_quad();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -37,11 +37,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   };
   const auto fetch = [&](int stage, Step step) {
     if (!step.tile.exists()) return;
-    const int head = Config::kTransposed ? step.head : kv_head_of(problem, step.head), first = step.tile.first_key();
+    const Place place = streamed_place(problem, work, step);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      stream_in(streamed(stage, i), params.streamed[i], work.sample, head, sequence.first_key + first,
-                sequence.keys - first, problem.head_dim);
+      stream_in(streamed(stage, i), params.streamed[i], place, sequence.keys - step.tile.first_key(), problem.head_dim);
     }
   };
 
@@ -49,8 +48,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   Step step = steps.next(problem, work);
 #pragma unroll
   for (int i = 0; i < 2 && step.tile.exists(); ++i) {
-    stream_in(own(i), params.own[i], work.sample, work.head, sequence.first_query + work.first_query,
-              sequence.queries - work.first_query, problem.head_dim);
+    stream_in(own(i), params.own[i], own_place(work), sequence.queries - work.first_query, problem.head_dim);
   }
   fetch(0, step);
 
@@ -74,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
 #pragma unroll
       for (int i = 0; kCorrects && i < Config::kTileK / 2; ++i) excess[half_of(i)] += gradients[0][i];
       if constexpr (Config::kBiasGradient) rules.store(params.d_scores, gradients[0]);  // a bias follows the softcap
-      if constexpr (Config::kSoftcap) multiply(gradients[0], slopes);
+      if constexpr (ScoreHook::kHasSlopes) multiply(gradients[0], slopes);
       if constexpr (Config::kMakesFirst) Product::weigh(first, gradients, streamed(stage, 0));
     }
     rules.drop(scores[0]);

@@ -76,8 +76,7 @@ class Producer {
       Barrier& done = shared_.key_pipeline.expect(keys_at_, attends ? sizeof(shared_.keys[0]) : 0);
 #pragma unroll
       for (int i = 0; i < 2 && attends; ++i) {
-        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done,
-                                 work.sequence.first_query + work.first_query, work.head, work.sample);
+        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done, own_place(work));
       }
     }
     __syncwarp();
@@ -95,7 +94,7 @@ class Producer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         load_boxes<kQueryBoxBytes>(shared_.queries[stage][i], params_.streamed[i], done,
-                                   work.sequence.first_key + step.tile.first_key(), step.head, work.sample);
+                                   streamed_place(params_.common.common.problem, work, step));
       }
 #pragma unroll
       for (int field = 0; field < kFields; ++field) {
@@ -182,8 +181,8 @@ class Consumer {
 
     rules.weigh(scores, slopes);
     Weights weights, d_scores;
-    if constexpr (Config::kSoftcap) multiply(slopes, scores);
-    pack_fragment<Config::kType>(d_scores, Config::kSoftcap ? slopes : scores);
+    if constexpr (ScoreHook::kHasSlopes) multiply(slopes, scores);
+    pack_fragment<Config::kType>(d_scores, ScoreHook::kHasSlopes ? slopes : scores);
     pack_fragment<Config::kType>(weights, scores);
     rules.drop(weights);
     pin(weights);

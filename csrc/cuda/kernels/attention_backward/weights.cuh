@@ -43,6 +43,19 @@ class Steps {
   int left_ = 0;
 };
 
+// The work's own tile: queries, or if transposed keys.
+FUSEDOPS_INLINE Place own_place(const WorkTile& work) {
+  return Config::kTransposed ? key_value_place(work.sample, work.head, work.sequence.first_query, work.first_query)
+                             : work.query_place();
+}
+
+// The tile of the other side that a step takes.
+FUSEDOPS_INLINE Place streamed_place(const AttentionProblem& problem, const WorkTile& work, Step step) {
+  const int start = work.sequence.first_key, first = step.tile.first_key();
+  return Config::kTransposed ? Place{start + first, step.head, work.sample}
+                             : key_value_place(work.sample, kv_head_of(problem, step.head), start, first);
+}
+
 // Where a step's QueryTerms start.
 FUSEDOPS_INLINE Index first_term(const BackwardParams& params, const WorkTile& work, Step step) {
   const Sequence& sequence = work.sequence;
@@ -66,15 +79,9 @@ class ScoreGradients {
   // Needs neither product, so it can run under them.
   FUSEDOPS_INLINE void draw() { kept_ = rules_.kept(problem_.dropout, tile_); }
 
-  // Turns q.k into the weights before dropout. `slopes` get the softcap's derivative, if there is one.
+  // Turns q.k into the weights before dropout. ScoreHook says what `slopes` get.
   FUSEDOPS_INLINE void weigh(Scores& scores, Scores& slopes) const {
-    rules_.scale(problem_, scores);
-#pragma unroll
-    for (int i = 0; Config::kSoftcap && i < kCount; ++i) {
-      const float capped = scores[i] * (1.f / problem_.softcap);
-      slopes[i] = 1.f - capped * capped;
-    }
-    rules_.add_and_hide(problem_, scores, tile_, visible_);
+    rules_.apply(problem_, scores, tile_, visible_, slopes);
     if constexpr (Config::kScalesFirst) each(QueryTerms::kLargest, [&](int i, float largest) { scores[i] -= largest; });
     const float to_exponent = Config::kScalesFirst ? kLog2E : problem_.scale * kLog2E;
     each(QueryTerms::kExponent,

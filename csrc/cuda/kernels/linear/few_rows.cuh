@@ -1,4 +1,4 @@
-// Linear for up to 16 rows, at the speed at which the weights arrive. Each block stays on its multiprocessor and makes
+// Linear for up to 16 rows, at the speed at which the weights arrive. Each block stays on its SM and makes
 // tiles of 16 columns, with its warps splitting the depth.
 //
 // The weights are the tensor cores' A operand and x is B, both loaded straight into registers, 16 bytes a lane. That
