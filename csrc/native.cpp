@@ -3,17 +3,72 @@
 #include <pybind11/stl.h>
 
 #include "cpu/kernels.h"
+#include "cuda/kernels/launch_params.h"
+#include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/sources.h"
+#include "ops/allocation.h"
+#include "ops/limits.h"
 
 namespace py = pybind11;
 using namespace fusedops;
 using namespace fusedops::cuda;
 
+namespace {
+
+// pybind11 calls `set_error` as this leaves torch's bindings. Asking torch for the same memory gives its own error,
+// with its figures. That may succeed, now that the op's other results are freed.
+class AllocationError : public py::builtin_exception {
+ public:
+  explicit AllocationError(const ops::FailedAllocation& failed)
+      : builtin_exception(failed.op + ": out of memory"), failed_(failed) {}
+
+  void set_error() const override {
+    const py::module_ torch = py::module_::import("torch");
+    std::vector<int64_t> bytes = failed_.sizes;
+    bytes.push_back(failed_.element_bytes);
+    try {
+      torch.attr("empty")(bytes, py::arg("dtype") = torch.attr("uint8"),
+                          py::arg("device") = failed_.gpu < 0 ? "cpu" : "cuda:" + std::to_string(failed_.gpu));
+      PyErr_SetString(torch.attr("OutOfMemoryError").ptr(), what());
+    } catch (py::error_already_set& error) {
+      error.restore();
+    }
+  }
+
+ private:
+  ops::FailedAllocation failed_;
+};
+
+void add_limits(py::module_& module) {
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadDim;
+  module.attr("GPU_HEAD_STEP") = kGpuHeadStep;
+  module.attr("MIN_SOFTCAP") = kMinSoftcap;
+  module.attr("MAX_SOFTCAP") = kMaxSoftcap;
+  module.attr("MAX_DECODE_QUERIES") = DecodeParams::kMaxQueries;
+  module.attr("PLAN_BLOCK_QUERIES") = MaskPlan::kBlockQueries;
+  module.attr("PLAN_BLOCK_KEYS") = MaskPlan::kBlockKeys;
+  module.attr("PLAN_BLOCK_WORDS") = MaskPlan::kBlockWords;
+  module.attr("PLAN_BLOCK_BYTES") = sizeof(MaskPlan::Flags);
+  module.attr("MAX_SIBLINGS") = kMaxSiblings;
+  module.attr("VECTOR_ELEMENTS") = kWidestAccess / size_of(Dtype::kFloat16);
+  module.attr("MAX_FEW_ROWS") = FewRowsParams::kMaxRows;
+  module.attr("MIN_SHORT_ROWS") = cpu::kMinShortRows;
+  module.attr("MAX_SHORT_ROWS") = cpu::kMaxShortRows;
+  module.attr("SHORT_DEPTH") = kShortDepth;
+  module.attr("ROTATED_HEAD_SIZES") = kRotatedHeadDims;
+  module.attr("LIBRARY_REACH_BYTES") = ops::kLibraryReachBytes;
+  module.attr("SEEDS") = ops::kSeeds;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
 
+  ops::on_failed_allocation = [](const ops::FailedAllocation& failed) { throw AllocationError(failed); };
+  add_limits(module);
   module.attr("source_digest") = std::string(kSourceDigest);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
   module.def("cpu_takes_long_products", cpu::takes_long_products);

@@ -1,5 +1,25 @@
 source_digest: str
 
+# The kernels' limits. csrc/native.cpp names the constant behind each.
+MAX_HEAD_SIZE: int
+GPU_HEAD_STEP: int
+MIN_SOFTCAP: float
+MAX_SOFTCAP: float
+MAX_DECODE_QUERIES: int
+PLAN_BLOCK_QUERIES: int
+PLAN_BLOCK_KEYS: int
+PLAN_BLOCK_WORDS: int
+PLAN_BLOCK_BYTES: int
+MAX_SIBLINGS: int
+VECTOR_ELEMENTS: int
+MAX_FEW_ROWS: int
+MIN_SHORT_ROWS: int
+MAX_SHORT_ROWS: int
+SHORT_DEPTH: int
+ROTATED_HEAD_SIZES: list[int]
+LIBRARY_REACH_BYTES: int
+SEEDS: int
+
 def cpu_instruction_set() -> str: ...
 def cpu_takes_long_products() -> bool: ...
 

@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.utils import graph_break_reasons
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
+from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
+from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints
+from fusedops.internals.tracing import compiled_code, graph_break_reasons
 from fusedops.options import Options
-from fusedops.patterns import joint
-from fusedops.patterns.retrace import is_broken_off
-from fusedops.patterns.shards import example
-from fusedops.patterns.training import FUNCTIONS
+from fusedops.patterns.capture.retrace import is_broken_off
+from fusedops.patterns.capture.shards import example
+from fusedops.patterns.inductor import joint
+from fusedops.patterns.training.finish import FUNCTIONS
 from fusedops.report import Report
-from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
 
 @cache
@@ -87,16 +85,15 @@ class Compilation:
         joint.keep_random_draws(graph)
 
 
-class Backend:
+class Backend(KernelScopes):
     """The object behind the `fusedops` entry point."""
 
     __name__ = "fusedops"
-    _dynamo_backend_init = staticmethod(allow_kernel_scopes_in_checkpoints)  # each torch.compile calls it, from 2.16
 
     def __init__(self) -> None:
         self._warned: set[object] = set()
         self._has_fused = False
-        self._dynamo_backend_init()
+        allow_kernel_scopes_in_checkpoints()
 
     def __call__(
         self,
@@ -153,10 +150,10 @@ class Backend:
         self._warned.clear()
         self._has_fused = False
         if torch.cuda.is_initialized():
-            torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+            reset_cuda_graphs()
 
     def _warn_once(self, module: GraphModule, report: Report, expects_a_model: bool) -> None:
-        frame = torch._guards.TracingContext.get().traced_code[0]
+        frame = compiled_code()
         broken_off = is_broken_off(module) or frame.co_name.startswith("torch_dynamo_resume")
         # A piece between graph breaks often holds nothing of ours, while its neighbours do. So does a function with no
         # weights that runs beside a model, such as its loss.

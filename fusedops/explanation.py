@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
 from fusedops.options import Options
 from fusedops.report import Report
-from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
 
 def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -24,6 +24,7 @@ def explain(
     The model runs once, eagerly, under the caller's gradient and autocast modes. Print the report for a table.
     """
     from fusedops import patterns  # it imports Inductor, which takes seconds
+    from fusedops.internals.tracing import dynamo_config, graph_break_reasons, uncompiled
 
     parsed, report = Options.parse(options), Report()
     allow_kernel_scopes_in_checkpoints()
@@ -36,12 +37,11 @@ def explain(
 
     # Dynamo files what it compiles under the code object. A copy keeps our entries from using up the model's limit.
     call = FunctionType(_call.__code__.replace(), globals())
-    breaks = torch._dynamo.utils.graph_break_reasons
-    earlier = len(breaks)
-    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-        torch.compile(call, backend=record, dynamic=False)(getattr(model, "_orig_mod", model), args, kwargs)
+    earlier = len(graph_break_reasons)
+    with dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit):
+        torch.compile(call, backend=record, dynamic=False)(uncompiled(model), args, kwargs)
     # Dynamo meets a break again in each function on the way down to it.
-    frames = (each.user_stack[-1] for each in breaks[earlier:] if each.user_stack)
+    frames = (each.user_stack[-1] for each in graph_break_reasons[earlier:] if each.user_stack)
     lines = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in frames)
     report.graph_breaks, report.first_break = len(lines), next(iter(lines), "")
     if parsed.skip_padding and parsed.inductor.get("triton.cudagraphs"):

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from fusedops.report import FAMILIES
 
 
@@ -17,7 +15,7 @@ class Options:
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> "Options":
-        from torch._inductor import config  # slow to import, and explicit calls never need it
+        from fusedops.internals.inductor import config, settings_of  # slow to import, and explicit calls never need it
 
         rest = dict(options or {})
         mode = rest.pop("mode", mode)
@@ -30,6 +28,5 @@ class Options:
         unknown = [key for key in rest if not hasattr(config, key.replace("-", "_").split(".")[0])]
         if unknown:
             raise ValueError(f"fusedops: {unknown[0]!r} is neither ours (skip_padding, disable, mode) nor Inductor's")
-        # torch's own wrapper expands the mode, and checks the options' names and types.
-        inductor = torch._TorchCompileInductorWrapper(mode, rest, None).config
-        return Options(tuple(family for family in FAMILIES if family not in disabled), skip_padding, inductor)
+        families = tuple(family for family in FAMILIES if family not in disabled)
+        return Options(families, skip_padding, settings_of(mode, rest))

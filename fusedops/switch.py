@@ -1,22 +1,15 @@
-"""`fusedops.enable` and `fusedops.disable`, for code that calls plain `torch.compile`.
-
-They wrap the class through which torch.compile reaches Inductor. A global pass in Inductor's settings would not do:
-from torch 2.13 those belong to one thread, and the user's next assignment would replace it.
-"""
+"""`fusedops.enable` and `fusedops.disable`, for code that calls plain `torch.compile`."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
+from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints, replace_default_backend, stock_backend_call
 from fusedops.options import Options
-from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 
-_STOCK: Any = torch._TorchCompileInductorWrapper
-_stock_call = _STOCK.__call__
 _enabled: Options | None = None
 
 
@@ -35,7 +28,7 @@ def enable(**options: Any) -> None:
         def run_inductor(settings: dict[str, Any]) -> Any:
             patched = copy.copy(wrapper)
             patched.config = settings
-            return _stock_call(patched, module, inputs, **rest)
+            return stock_backend_call(patched, module, inputs, **rest)
 
         merged = replace(parsed, inductor=parsed.inductor | wrapper.config)
         return backend.compile(module, merged, run_inductor, expects_a_model=False)
@@ -45,12 +38,14 @@ def enable(**options: Any) -> None:
 
 def disable() -> None:
     """Undoes `enable`. What was compiled meanwhile is compiled again, as stock Inductor's, on its next call."""
-    _switch(None, _stock_call)
+    _switch(None, None)
 
 
-def _switch(options: Options | None, call: Callable[..., Any]) -> None:
+def _switch(options: Options | None, call: Callable[..., Any] | None) -> None:
     global _enabled
     if options != _enabled:
-        _enabled, _STOCK.__call__ = options, call
-        _STOCK._dynamo_backend_init = options and staticmethod(allow_kernel_scopes_in_checkpoints)
-        torch._dynamo.reset_code_caches()
+        from fusedops.internals.tracing import reset_code_caches  # `enable` has imported Dynamo
+
+        _enabled = options
+        replace_default_backend(call)
+        reset_code_caches()

@@ -6,7 +6,8 @@
 
 namespace fusedops {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 256, kGpuHeadStep = 8;
+constexpr double kMinSoftcap = 1e-20, kMaxSoftcap = 1e20;
 constexpr int kMaxTokens = 1 << 29;  // so that a position plus two offsets fits an int
 
 // The queries and keys of one sample, or of one packed sequence.

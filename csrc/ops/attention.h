@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"
+#include "ops/attention_arguments.h"
 #include "ops/dropout.h"
 #include "ops/mask_plan.h"
 
@@ -15,62 +16,110 @@ namespace fusedops::ops {
 // Builds the problem one concern at a time, and keeps alive the tensors that it points into.
 class Attention {
  public:
-  // Packed tensors are [tokens, heads, dim], and the others [batch, heads, tokens, dim].
-  Attention(const char* op, const Tensor& q, const Tensor& k, const Tensor& v, bool packed)
-      : q_("q", q), k_("k", k), v_("v", v), call_(op, q_), packed_(packed) {
-    const char* layout = packed ? "[tokens, heads, dim]" : "[batch, heads, tokens, dim]";
+  Attention(const char* op, const AttentionArguments& a)
+      : q_("q", a.q), k_("k", a.k), v_("v", a.v), call_(op, q_), packed_(a.is_packed()) {
+    set_sizes();
+    call_.require(a.dropout_p == 0 || a.seed || !a.with_lse, "dropout needs a seed");
+    set_scores(a.scale, a.softcap, a.dropout_p, a.seed);
+    if (a.offsets || a.positions) {
+      call_.require(a.offsets && a.positions && !a.cu_seqlens_q, "offsets go with positions, and with no cu_seqlens");
+      set_packing({{"offsets", a.offsets}, {"positions", a.positions}}, a.padded_length);
+    } else if (a.cu_seqlens_q || a.cu_seqlens_k) {
+      call_.require(a.cu_seqlens_q && a.cu_seqlens_k && !a.bias && !a.second_bias && !a.mask && !a.plan_bits,
+                    "packed sequences take two offsets, and no mask");
+      set_sequences({"cu_seqlens_q", a.cu_seqlens_q}, {"cu_seqlens_k", a.cu_seqlens_k}, a.max_seqlen_q, a.max_seqlen_k);
+    }
+    narrow_to_window(a.causal, a.window_left, a.window_right);
+    narrow_to_offsets(a.lowest_offset, a.highest_offset);
+    set_plan({{"plan_bits", a.plan_bits}, {"plan_blocks", a.plan_blocks}});
+    add_bias({"bias", a.bias});
+    add_bias({"second_bias", a.second_bias});
+    add_mask({"mask", a.mask});
+    set_empty_rows({"empty_rows", a.empty_rows});
+  }
+
+  // Call it before `run`, which fills it in.
+  Tensor keep_log_sums() {
+    const Operand log_sums = call_.empty(log_sums_shape(), ScalarType::Float);
+    problem_.log_sums = heads_of(log_sums);
+    return *log_sums.tensor;
+  }
+
+  Tensor run() {
+    const Operand out = empty_like(q_);
+    if (out.sizes.elements() == 0) return *out.tensor;
+    read_inputs();
+    problem_.out = heads_of(out);
+
+    if (call_.on_gpu()) {
+      cuda::attention(problem_, call_.stream(), call_.workspace());
+    } else if (problem_.decodes(cpu::kMaxDecodeQueries)) {
+      call_.in_parallel(cpu::kernels().decode, problem_, Index(problem_.batch) * problem_.kv_heads,
+                        Index(problem_.keys) * problem_.head_dim);
+    } else {
+      run_on_cpu();
+    }
+    return *out.tensor;
+  }
+
+ protected:
+  void set_sizes() {
+    const char* layout = packed_ ? "[tokens, heads, dim]" : "[batch, heads, tokens, dim]";
     for (const Operand* x : {&q_, &k_, &v_}) {
       call_.require_like_first(*x);
-      call_.require(x->rank() == (packed ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ", layout);
+      call_.require(x->rank() == (packed_ ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ", layout);
     }
-    call_.require(k_.size(-1) == q_.size(-1) && (packed || k_.size(0) == q_.size(0)), "k has shape ", k_.sizes,
-                  ", but its ", packed ? "" : "batch and ", "head size must match q's ", q_.sizes);
+    call_.require(k_.size(-1) == q_.size(-1) && (packed_ || k_.size(0) == q_.size(0)), "k has shape ", k_.sizes,
+                  ", but its ", packed_ ? "" : "batch and ", "head size must match q's ", q_.sizes);
     call_.require_shape(v_, k_.sizes);
     call_.require(k_.size(1) > 0 ? q_.size(1) % k_.size(1) == 0 : q_.size(1) == 0, "k has ", k_.size(1),
                   " heads, which does not divide q's ", q_.size(1), " heads");
     const Index dim = q_.size(-1);
     call_.require(dim >= 1 && dim <= kMaxHeadDim, "the head size is ", dim, ", but must be from 1 to ", kMaxHeadDim);
     if (call_.on_gpu()) {
-      call_.require(dim % 8 == 0, "the head size is ", dim, ", but on a GPU it must be a multiple of 8");
+      call_.require(dim % kGpuHeadStep == 0, "the head size is ", dim, ", but on a GPU it must be a multiple of ",
+                    kGpuHeadStep);
       const char* obstacle = cuda::attention_obstacle(q_.dtype, call_.card());
       call_.require(obstacle == nullptr, obstacle);
     }
 
-    const int token_axis = packed ? 0 : 2;
-    problem_.batch = packed ? 0 : call_.bounded(q_.size(0), "the batch", kMaxTokens);
+    const int token_axis = packed_ ? 0 : 2;
+    problem_.batch = packed_ ? 0 : call_.bounded(q_.size(0), "the batch", kMaxTokens);
     problem_.heads = call_.bounded(q_.size(1), "the number of heads");
     problem_.kv_heads = int(k_.size(1));
     problem_.queries = call_.bounded(q_.size(token_axis), "the number of queries", kMaxTokens);
     problem_.keys = call_.bounded(k_.size(token_axis), "the number of keys", kMaxTokens);
     problem_.head_dim = int(dim);
-    problem_.padded_length = kMaxTokens;
+    problem_.padded_length = problem_.band_high = kMaxTokens;
+    problem_.band_low = -kMaxTokens;
   }
 
-  void set_scores(std::optional<double> scale, double softcap, double dropout_p, const OptionalTensor& seed = {}) {
+  void set_scores(std::optional<double> scale, double softcap, double dropout_p, const OptionalTensor& seed) {
     problem_.scale = scale.value_or(1.0 / std::sqrt(double(problem_.head_dim)));
     problem_.softcap = softcap;
     call_.require(std::isfinite(problem_.scale), "scale is ", problem_.scale, ", but must be finite");
-    call_.require(softcap == 0 || (softcap >= 1e-20 && softcap <= 1e20), "softcap is ", softcap,
+    call_.require(softcap == 0 || (softcap >= kMinSoftcap && softcap <= kMaxSoftcap), "softcap is ", softcap,
                   ", but must be 0, or from 1e-20 to 1e20");
     problem_.dropout = dropout_of(call_, dropout_p, seed_ = {"seed", seed});
   }
 
-  void set_window(bool causal, Index left, Index right) {
+  void narrow_to_window(bool causal, Index left, Index right) {
     call_.require(left >= -1, "window_left is ", left, ", but must be a number of keys, or -1 for no limit");
     call_.require(right >= -1, "window_right is ", right, ", but must be a number of keys, or -1 for no limit");
-    set_band(left < 0 ? -kMaxTokens : -left, causal ? 0 : right < 0 ? kMaxTokens : right);
+    narrow_band(left < 0 ? -kMaxTokens : -left, causal ? 0 : right < 0 ? kMaxTokens : right);
   }
 
   // Bounds on key - query, both counted from the first.
-  void set_offsets(std::optional<int64_t> lowest, std::optional<int64_t> highest) {
+  void narrow_to_offsets(std::optional<int64_t> lowest, std::optional<int64_t> highest) {
     constexpr Index kFar = Index(4) * kMaxTokens;
     const Index diagonal = problem_.keys - problem_.queries;
-    set_band(clamped<Index>(lowest.value_or(-kFar), -kFar, kFar) - diagonal,
-             clamped<Index>(highest.value_or(kFar), -kFar, kFar) - diagonal);
+    narrow_band(clamped<Index>(lowest.value_or(-kFar), -kFar, kFar) - diagonal,
+                clamped<Index>(highest.value_or(kFar), -kFar, kFar) - diagonal);
   }
 
   void add_mask(const Operand& mask) {
     if (mask.type != ScalarType::Bool) return add_bias(mask);
+    call_.require(!plan_.bits, "a boolean mask and a plan cannot both be given");
     require_broadcasts(mask);
     if (scores().elements() == 0) return;
     // An axis that repeats is planned once.
@@ -90,6 +139,7 @@ class Attention {
     call_.require(bias.dtype != Dtype::kNone, bias.name, " is ", type_name(bias.type), ", but must be ",
                   std::string_view(bias.name) == "mask" ? "bool, " : "", "float32, float16 or bfloat16");
     require_broadcasts(bias);
+    call_.require(problem_.biases[1].dtype == Dtype::kNone, "at most two tensors can be added to the scores");
     problem_.biases[problem_.biases[0].dtype != Dtype::kNone] = bias.strided();
   }
 
@@ -122,24 +172,6 @@ class Attention {
     problem_.positions = static_cast<const Index*>(packing.positions.data);
   }
 
-  Tensor run() {
-    const Operand out = empty_like(q_);
-    if (out.sizes.elements() == 0) return *out.tensor;
-    read_inputs();
-    problem_.out = heads_of(out);
-
-    if (call_.on_gpu()) {
-      cuda::attention(problem_, call_.stream(), call_.workspace());
-    } else if (problem_.decodes(cpu::kMaxDecodeQueries)) {
-      call_.in_parallel(cpu::kernels().decode, problem_, Index(problem_.batch) * problem_.kv_heads,
-                        Index(problem_.keys) * problem_.head_dim);
-    } else {
-      run_on_cpu();
-    }
-    return *out.tensor;
-  }
-
- protected:
   // The heads of one token lie side by side, which is how a linear reads them.
   Operand empty_like(const Operand& x) const {
     if (packed_) return call_.empty(x.sizes, x.type);
@@ -153,14 +185,16 @@ class Attention {
     problem_.v = readable(v_);
   }
 
+  Shape log_sums_shape() const { return q_.sizes.without_last().followed_by({2}); }
+
   Shape scores() const {
     return {problem_.batch, problem_.heads, packed_ ? problem_.padded_length : problem_.queries,
             packed_ ? problem_.padded_length : problem_.keys};
   }
 
-  void set_band(Index low, Index high) {
-    problem_.band_low = clamped<Index>(low, -kMaxTokens, kMaxTokens);
-    problem_.band_high = clamped<Index>(high, -kMaxTokens, kMaxTokens);
+  void narrow_band(Index low, Index high) {
+    problem_.band_low = clamped<Index>(low, problem_.band_low, kMaxTokens);
+    problem_.band_high = clamped<Index>(high, -kMaxTokens, problem_.band_high);
   }
 
   void require_broadcasts(const Operand& operand) const {

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 
+#include "ops/limits.h"
+
 namespace fusedops::ops {
 namespace {
 
@@ -21,10 +23,8 @@ const Products& products_for(const Call& call) {
   return gpu;
 }
 
-// cuBLAS serves dense matrices of any size, but some of its kernels overflow 32 bits on rows that lie far apart.
 Operand addressable(const Call& call, const Operand& x) {
-  constexpr Index kReach = Index(1) << 31;  // bytes
-  return x.span() * size_of(x.dtype) >= kReach && x.span() > x.sizes.elements() ? call.dense_copy(x) : x;
+  return x.span() * size_of(x.dtype) >= kLibraryReachBytes && x.span() > x.sizes.elements() ? call.dense_copy(x) : x;
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "ops/call.h"
 
-#include <cstring>
+#include "ops/allocation.h"
 
 namespace fusedops::ops {
 namespace {
@@ -12,35 +12,9 @@ std::string device_name(const Operand& operand) {
 
 int32_t type_code(ScalarType type) { return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)); }
 
-// The stable interface turns every failure into one error code, but programs catch running out of GPU memory by its
-// type. So a failed allocation is tried once more through torch's C++ function, whose exception passes through us. Its
-// mangled name pins the signature that these structs mirror; a torch without that name gets the same words untyped.
-AtenTensorHandle allocate_or_throw(const Shape& sizes, const Shape& strides, ScalarType type, int device) {
-  struct Axes {
-    const int64_t* data;
-    size_t size;
-  };
-  struct OptionalDevice {
-    int8_t type, index;
-    bool present;
-  };
-  struct TensorBase {
-    void* impl;
-    ~TensorBase() {}  // so that it is returned as torch's own class is
-  };
-  const auto allocate = reinterpret_cast<TensorBase (*)(Axes, Axes, ScalarType, OptionalDevice)>(
-      dlsym(loaded_library("libtorch_cuda.so"),
-            "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE"));
-  if (allocate == nullptr) throw std::runtime_error("CUDA out of memory. fusedops could not allocate a result");
-  const TensorBase tensor = allocate({sizes.data(), sizes.size()}, {strides.data(), strides.size()}, type,
-                                     {int8_t(aoti_torch_device_type_cuda()), int8_t(device), true});
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_new_uninitialized_tensor(&handle));
-  std::memcpy(static_cast<void*>(handle), &tensor.impl, sizeof(tensor.impl));
-  return handle;
-}
-
 }  // namespace
+
+void (*on_failed_allocation)(const FailedAllocation&) = nullptr;
 
 Symbol torch_cuda_symbol(const char* name) { return {loaded_library("libtorch_cuda.so"), name}; }
 
@@ -76,11 +50,11 @@ Operand Call::empty(const Shape& sizes, const Shape& strides, ScalarType type) c
   AtenTensorHandle handle = nullptr;
   const int32_t kind = on_gpu_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_code(type), kind, device_, &handle)) {
-    if (!on_gpu_) {
-      throw std::runtime_error(std::string(op_) + ": DefaultCPUAllocator: can't allocate memory for " +
-                               std::to_string(sizes.elements()) + " elements");
+    if (on_failed_allocation != nullptr) {
+      const int element_bytes = int(aoti_torch_dtype_element_size(type_code(type)));
+      on_failed_allocation({op_, {sizes.begin(), sizes.end()}, element_bytes, on_gpu_ ? device_ : -1});
     }
-    handle = allocate_or_throw(sizes, strides, type, device_);
+    throw std::runtime_error(std::string(op_) + ": out of memory");
   }
   return {"the result", Tensor(handle)};
 }

@@ -4,13 +4,15 @@
 
 #include <cmath>
 
+#include "ops/limits.h"
+
 namespace fusedops::ops {
 
 Dropout dropout_of(const Call& call, double probability, Operand& seed) {
   call.require(probability >= 0 && probability <= 1, "dropout_p is ", probability, ", but must be from 0 to 1");
   if (probability == 0) return {nullptr, 0, 1.f};
   if (!seed) {
-    constexpr int64_t kSeeds = int64_t(1) << 62, kCount = 1;  // as in fusedops/ops/backward/autograd.py
+    constexpr int64_t kCount = 1;
     decltype(&aoti_torch_cpu_randint_low_out) draw = aoti_torch_cpu_randint_low_out;
     if (call.on_gpu()) draw = torch_cuda_symbol("aoti_torch_cuda_randint_low_out");
     seed = call.empty({kCount}, ScalarType::Long);

@@ -22,7 +22,7 @@ using Library = torch::stable::detail::StableLibrary;
 Dtype dtype_of(ScalarType type);
 const char* type_name(ScalarType type);
 
-// A result's type travels as a number, as TYPE_NUMBERS in fusedops/ops/registry.py has it. A ScalarType argument would
+// A result's type travels as a number, as TYPE_NUMBERS in fusedops/ops/library.py has it. A ScalarType argument would
 // not do: torch 2.11's AOTInductor hands a custom op the wrong one.
 ScalarType type_numbered(int64_t number);
 

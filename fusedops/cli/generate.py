@@ -11,6 +11,7 @@ from fusedops import Report, explain
 from fusedops.cli import UserError, inputs, measure
 from fusedops.cli.encode import LABELS
 from fusedops.cli.progress import progress
+from fusedops.internals.huggingface import compile_on_every_device
 from fusedops.report import table
 
 NEW_TOKENS = 32
@@ -34,7 +35,7 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
         report = explain(model, **batch, options=None)
     for backend in ("inductor", "fusedops"):
         config: Any = CompileConfig(backend=backend)
-        config._compile_all_devices = True  # transformers compiles for a CPU only when told so
+        compile_on_every_device(config)
         twin = copy.copy(model)  # a model keeps one compiled step, and the twin shares its weights
         runs[backend] = partial(twin.generate, **greedy, cache_implementation="static", compile_config=config)
         with progress(f"Compiling with {LABELS[backend]}"):

@@ -1,5 +1,5 @@
-"""The ops under `torch.ops.fusedops`: typed wrappers, fakes, autograd and autocast, a file for each family."""
+"""The ops under `torch.ops.fusedops`. A family's folder holds its public functions, declarations and gradients."""
 
-from fusedops.ops import attention, backward, linear, loss, norm, rotary
+from fusedops.ops import attention, linear, loss, norm, rotary
 
-__all__ = ["attention", "backward", "linear", "loss", "norm", "rotary"]
+__all__ = ["attention", "linear", "loss", "norm", "rotary"]

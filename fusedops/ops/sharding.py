@@ -3,40 +3,15 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fusedops.internals.dispatch import tree_map_only
+from fusedops.ops.traits import Way
 
-@dataclass(frozen=True)
-class Way:
-    """One way to split an op. Axes count from the last, and the first operand's placement decides if it is taken.
-
-    An operand that is not named, or that broadcasts along its axis, is replicated.
-    """
-
-    axes: Mapping[str, int]
-    result_axis: int
-
-
-def _along(names: str, *axes: int) -> list[Way]:
-    return [Way(dict.fromkeys(names.split(), axis), axis) for axis in axes]
-
-
-ROW_AXES = (-2, -3, -4)
-NORM = _along("x residual", *ROW_AXES)
-ELEMENTWISE = _along("x other", -1, *ROW_AXES)
-WAYS = {
-    "attention": _along("q k v mask bias", -3, -4),
-    "attention_varlen": _along("q k v", -2),
-    **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm"), NORM),
-    "rotary": _along("q k cos sin", *ROW_AXES),
-    "linear": [Way({"weight": -2, "bias": -1, "residual": -1}, -1), *_along("x residual", *ROW_AXES)],
-    "gated_linear": [Way({"gate_weight": -2, "up_weight": -2}, -1), *_along("x", *ROW_AXES)],
-    "matmul": _along("b bias c", -1) + _along("a c", -2) + _along("a b c", -3, -4),
-}
+if TYPE_CHECKING:
+    from fusedops.ops.call import Call
 
 
 def is_sharded(value: object) -> bool:
@@ -92,18 +67,17 @@ class Split:
         )
 
 
-def call_on_shards(op: Any, *args: Any) -> Any:
+def call_on_shards(call: "Call") -> Any:
     """Runs a public op on this rank's parts. A plain tensor among the arguments counts as replicated."""
     from torch.distributed.tensor import DTensor
 
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=True))
-    split = Split(WAYS.get(op._opname, ()), named)
+    split, parts = Split(call.sharding, vars(call)), {}
     for name, x in split.operands.items():
         whole: Any = x if is_sharded(x) else DTensor.from_local(x, split.mesh, run_check=False)
         placed = whole.redistribute(split.mesh, split.placements(name))
-        named[name] = placed.to_local(grad_placements=split.placements(name, of_gradient=True))
+        parts[name] = placed.to_local(grad_placements=split.placements(name, of_gradient=True))
 
     def joined(result: Tensor) -> Tensor:
         return DTensor.from_local(result, split.mesh, split.result_placements(result), run_check=False)
 
-    return tree_map_only(Tensor, joined, op(*named.values()))
+    return tree_map_only(Tensor, joined, call.replace(**parts).run())

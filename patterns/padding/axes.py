@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import (
+from fusedops.internals.dispatch import tree_leaves
+from fusedops.ops.call import Call
+from fusedops.patterns.graph.nodes import (
     CASTS,
     PERMUTATIONS,
     RESHAPES,
@@ -23,11 +23,13 @@ from fusedops.patterns.nodes import (
     aten,
     calls,
     first,
+    is_ours,
     is_tensor,
+    packet,
     permutation,
     value,
 )
-from fusedops.patterns.writes import is_pure
+from fusedops.patterns.graph.writes import is_pure
 
 # (the batch's axis, the length's axis), or the one axis that runs over both
 Axes = tuple[int, ...]
@@ -39,7 +41,7 @@ UNTAGGED_POINTWISE = (
     *(aten.gelu, aten.silu, aten.mish, aten.softplus, aten.leaky_relu, aten.hardtanh, aten.rsub, aten.zeros_like),
     *(aten.__and__, aten.__or__, aten.ones_like, aten.full_like, operator.getitem),
 )
-# Ops that work along the last axis, and the arguments of theirs that have rows.
+# ATen's ops that work along the last axis, and their arguments that have rows. Ours declare it, as `per_token`.
 ROW_WISE = {
     aten.linear: ("input",),
     aten.addmm: ("self", "mat1"),
@@ -47,11 +49,6 @@ ROW_WISE = {
     aten.matmul: ("self",),
     aten.layer_norm: ("input",),
     aten.rms_norm: ("input",),
-    ops._norm: ("x", "residual"),
-    ops._add_norm: ("x", "residual"),
-    ops._linear: ("x", "residual"),
-    ops._sibling_linear: ("x",),
-    ops._rotary: ("q", "k", "cos", "sin"),
 }
 PIECES = (aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind)
 # Ops that touch only the axes in their `dim` argument, and may add or drop those.
@@ -116,14 +113,23 @@ def links(node: Node) -> dict[Node, dict[int, int]] | None:
         return {first(node): {axis - rank: source - rank for axis, source in enumerate(permutation(node))}}
     if calls(node, aten.embedding) and not arguments(node)["scale_grad_by_freq"]:  # which counts the padded tokens too
         return {arguments(node)["indices"]: {axis: axis + 1 for axis in range(-rank, -1)}}
-    if calls(node, *ROW_WISE):
-        return _row_links(node, rank)
+    if names := row_arguments(node):
+        return _row_links(node, rank, names)
     return _dim_links(node, rank, operands) if calls(node, *ALONG_DIM) else None
 
 
-def _row_links(node: Node, rank: int) -> dict[Node, dict[int, int]] | None:
+def row_arguments(node: Node) -> tuple[str, ...]:
+    """Empty unless the op works along the last axis, and we know that of every argument that is set."""
+    if not is_ours(node):
+        return ROW_WISE.get(packet(node), ())
+    call = Call.of(node)
+    rule = call.per_token
+    return rule.rows if rule and call.has_only(*rule.rows, *rule.shared) else ()
+
+
+def _row_links(node: Node, rank: int, names: tuple[str, ...]) -> dict[Node, dict[int, int]] | None:
     named = arguments(node)
-    rows = [named.pop(name) for name in ROW_WISE[node.target.overloadpacket]]  # type: ignore[union-attr]
+    rows = [named.pop(name) for name in names]
     shared = [operand for operand in named.values() if is_tensor(operand)]
     weighs = calls(node, aten.linear, aten.matmul)
     plain = not weighs or [len(shape_of(operand)) for operand in shared] in ([2], [2, 1], [2, 0])

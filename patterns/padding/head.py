@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedops.ops.registry import VECTOR
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_channel_vector, value
+from fusedops.ops.library import native
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_channel_vector, value
 from fusedops.patterns.padding.reach import Reach
 
 
@@ -19,7 +19,7 @@ def has_unaligned_outputs(linear: Node) -> bool:
         and plain
         and isinstance(outputs, int)
         and outputs > 1024
-        and outputs % VECTOR > 0
+        and outputs % native.VECTOR_ELEMENTS > 0
     )
 
 
@@ -27,7 +27,12 @@ def aligned_linear(edit: Edit, node: Node, x: Any, *parameters: Any) -> Node:
     """Inductor pads a vocabulary to whole vectors itself, but not where it cannot know the number of rows."""
     emit, outputs = edit.emit, value(node).shape[-1]
     padded = [
-        each and emit(aten.constant_pad_nd.default, each, [0, 0] * (value(each).dim() - 1) + [0, -outputs % VECTOR])
+        each
+        and emit(
+            aten.constant_pad_nd.default,
+            each,
+            [0, 0] * (value(each).dim() - 1) + [0, -outputs % native.VECTOR_ELEMENTS],
+        )
         for each in parameters
     ]
     return emit(aten.slice.Tensor, edit.emit_as(node, x, *padded), -1, 0, outputs)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.masks import NOT, Affine, Visibility, affine
-from fusedops.patterns.nodes import (
+from fusedops.ops.attention.calls import AttentionCall, PlanCall
+from fusedops.patterns.attention.masks import NOT, Affine, Visibility, affine
+from fusedops.patterns.attention.scores import before_showing_empty_rows, is_moderate
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import (
     CASTS,
     arguments,
     aten,
@@ -27,8 +29,7 @@ from fusedops.patterns.nodes import (
 )
 from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, shape_of
 from fusedops.patterns.padding.origin import attends_to_itself
-from fusedops.patterns.refusal import Refusal, require
-from fusedops.patterns.scores import before_showing_empty_rows, is_moderate
+from fusedops.refusal import Refusal, require
 
 # An additive mask marks padding from HIDING_BIAS down: BERT's own -10000 counts, in every type. Such a key has no
 # weight beside one above SHOWING_BIAS.
@@ -85,9 +86,28 @@ def _indexes_in_order(node: Node, axes: Axes) -> bool:
     return value(first(node)).dim() == 2 and [index and affine(index) for index in arguments(node)["indices"]] == wanted
 
 
-def planned_mask(attention: Node) -> Node | None:
-    bits = arguments(attention)["plan_bits"]
-    return bits and first(first(bits))
+def attention_at(node: Node) -> AttentionCall:
+    """Every part of skip_padding reads an attention through this, so each must know what these arguments mean."""
+    call = AttentionCall.of(node)
+    call.require_only(
+        *("q", "k", "v", "scale", "softcap", "lowest_offset", "highest_offset", "plan_bits", "plan_blocks"),
+        *("bias", "second_bias", "empty_rows", "dropout_p"),
+    )
+    is_usual = call.empty_rows is None or calls(call.empty_rows, aten.mean, aten.full_like)
+    require(is_usual, "an attention has its own result for queries with no key", at=node)
+    return call
+
+
+def planned_mask(attention: AttentionCall) -> Node | None:
+    parts: tuple[Any, Any] = attention.plan_bits, attention.plan_blocks
+    bits, blocks = parts
+    if bits is None and blocks is None:
+        return None
+    is_planned_here = all(calls(x, operator.getitem) and calls(first(x), PlanCall.op) for x in parts)
+    require(is_planned_here and first(bits) is first(blocks), "an attention's mask is planned outside the graph")
+    plan = PlanCall.of(first(bits))
+    plan.require_only("mask")
+    return plan.mask
 
 
 @dataclass(frozen=True)
@@ -102,24 +122,24 @@ class KeyMask:
 
 
 def key_mask(attention: Node) -> KeyMask | None:
-    named = arguments(attention)
-    samples, _, length, _ = value(named["k"]).shape
+    call = attention_at(attention)
+    samples, _, length, _ = value(call.k).shape
     batch = Batch(samples, length)
     axes = tuple(axis + (axis == -2) for axis in batch.heads_axes())
 
     def is_by_key(node: Node) -> bool:
         return same_shape([1, 1, 1, 1, *value(node).shape][-4:], [samples, 1, 1, length])
 
-    seen, mask = Visibility(named["lowest_offset"], named["highest_offset"]), planned_mask(attention)
+    seen, mask = Visibility(call.lowest_offset, call.highest_offset), planned_mask(call)
     filled = mask and before_showing_empty_rows(mask)
     if mask:
         seen.restrict(filled or mask)
     band = seen.lowest, seen.highest
     for term, truth in seen.terms:
         if is_by_key(term) and (flags := Flags.of(term, axes, batch, truth)):
-            is_finite = bool(filled) or calls(named["empty_rows"], aten.mean)
+            is_finite = bool(filled) or calls(call.empty_rows, aten.mean)
             return KeyMask(batch, flags, band, is_finite, stands_alone=len(seen.terms) == 1)
-    for bias, other in itertools.permutations((named["bias"], named["second_bias"])):
+    for bias, other in itertools.permutations((call.bias, call.second_bias)):
         if bias and is_by_key(bias) and not is_written(bias):
             stands_alone = not seen.terms and (other is None or is_moderate(other))
             return KeyMask(batch, Flags(bias, True, is_bias=True), band, True, stands_alone)
@@ -128,11 +148,11 @@ def key_mask(attention: Node) -> KeyMask | None:
 
 def find_padding(graph: Graph) -> dict[Node, KeyMask]:
     """The self-attentions that have the commonest padding. Each mask costs a read from the GPU, so one is taken."""
-    attentions = graph.find_nodes(op="call_function", target=ops._attention.default)
+    attentions = graph.find_nodes(op="call_function", target=AttentionCall.overload)
     require(bool(attentions), "none of its attention is fused")
     groups: dict[Any, dict[Node, KeyMask]] = defaultdict(dict)
     for node in attentions:
-        if (mask := key_mask(node)) and attends_to_itself(node, mask.batch):
+        if (mask := key_mask(node)) and attends_to_itself(attention_at(node), mask.batch):
             groups[mask.flags, str(mask.batch)][node] = mask
     require(
         bool(groups),

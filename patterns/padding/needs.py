@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves
 
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import aten, is_tensor, is_written, value
+from fusedops.internals.dispatch import tree_leaves
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import aten, is_ours, is_tensor, is_written, value
+from fusedops.patterns.graph.writes import has_dropout, is_pure
 from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, shape_of
-from fusedops.patterns.padding.mask import Flags
-from fusedops.patterns.refusal import expect
-from fusedops.patterns.writes import has_dropout, is_pure
+from fusedops.patterns.padding.mask import Flags, attention_at
+from fusedops.refusal import expect
 
 MOST_REPEATED = 64  # nodes that are computed a second time, earlier, for one reader
 
@@ -27,7 +27,7 @@ class Needs:
         self.rows: list[Flags | int] = []  # tokens, or a position in every sample
         self._copies: dict[Node, Node] = {}
         edit.move_to(start)
-        keys: Any = start.args[1]
+        keys = attention_at(start).k
         self.device = value(keys).device
         self.samples, self.length = (edit.size(keys, axis) for axis in (0, 2))
 
@@ -80,7 +80,7 @@ class Needs:
             return False
         if not has_tensors(node):
             return isinstance(node.meta.get("val"), int | torch.SymInt)
-        plain = node.target is torch.tensor or (is_pure(node) and getattr(node.target, "namespace", "") != "fusedops")
+        plain = node.target is torch.tensor or (is_pure(node) and not is_ours(node))
         rounds = not is_tensor(node) or value(node).is_floating_point()
         return plain and not has_dropout(node) and not (rounds and not self.edit.has_modes_of(node))
 

@@ -7,16 +7,16 @@ import operator
 
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_tensor
-from fusedops.patterns.padding.axes import PIECES, Axes, Batch, inputs_behind, is_one, shape_of
+from fusedops.ops.attention.calls import AttentionCall
+from fusedops.ops.rotary.calls import RotaryCall
+from fusedops.patterns.graph.nodes import aten, calls, first, is_tensor
+from fusedops.patterns.padding.axes import PIECES, Axes, Batch, inputs_behind, is_one, row_arguments, shape_of
 
 
-def attends_to_itself(attention: Node, batch: Batch) -> bool:
+def attends_to_itself(attention: AttentionCall, batch: Batch) -> bool:
     """Walks back from q and k through per-token ops. Whatever holds tokens for one must hold them for the other."""
-    q, k = (arguments(attention)[name] for name in "qk")
     frontier: dict[tuple[Node, Axes], set[str]] = {}
-    for side, node in (("q", q), ("k", k)):
+    for side, node in (("q", attention.q), ("k", attention.k)):
         frontier.setdefault((node, batch.heads_axes()), set()).add(side)
     met = False
     while frontier:
@@ -43,7 +43,8 @@ def _has_outer_axes(node: Node, axes: Axes) -> bool:
 
 
 def _operands(node: Node, axes: Axes, batch: Batch) -> dict[Node, Axes] | None:
-    if calls(node, operator.getitem) and calls(first(node), ops._rotary):  # one launch, but q does not read k
-        named = arguments(first(node))
-        return dict.fromkeys((named["k" if node.args[1] else "q"], named["cos"], named["sin"]), axes)
+    if calls(node, operator.getitem) and calls(first(node), RotaryCall.op) and row_arguments(first(node)):
+        call, other = RotaryCall.of(first(node)), "q" if node.args[1] else "k"  # one launch, but q does not read k
+        rows = (getattr(call, name) for name in row_arguments(first(node)) if name != other)
+        return dict.fromkeys(filter(None, rows), axes)
     return batch.operand_axes(node, axes) if node.op == "call_function" else None

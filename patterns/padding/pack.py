@@ -4,20 +4,19 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import arguments, aten, calls, first, is_written, value
-from fusedops.patterns.padding.axes import REGROUPINGS, ROW_WISE, Axes, has_tensors, sole_piece
+from fusedops.ops.attention.calls import AttentionCall, PackedPlanCall
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_written, value
+from fusedops.patterns.graph.writes import has_dropout
+from fusedops.patterns.padding.axes import REGROUPINGS, Axes, has_tensors, row_arguments, sole_piece
 from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, takes_loss
-from fusedops.patterns.padding.mask import band_under_finite_fills, find_padding, planned_mask
+from fusedops.patterns.padding.mask import attention_at, band_under_finite_fills, find_padding, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
-from fusedops.patterns.writes import has_dropout
 
 
 def skip_padding(edit: Edit, graph: Graph) -> int:
@@ -97,13 +96,13 @@ class Packer:
                 self.spread[node] = self.edit.laid_out_like(node, spread)
             return self.spread[node]
         if is_returned and self.reach.is_end_of_cache(node) and first(node) not in self.reach.packed:
-            return self.edit.emit(node.target, self.padded(first(node), reader), *node.args[1:], **node.kwargs)
+            return self.edit.emit_on(node, self.padded(first(node), reader))
         return node
 
     def _inherit(self, node: Node, operands: Collection[Node]) -> None:
         if not self.from_input.isdisjoint(operands):
             self.from_input.add(node)
-            if calls(node, aten.embedding, *ROW_WISE) or not self.states.isdisjoint(operands):
+            if calls(node, aten.embedding) or row_arguments(node) or not self.states.isdisjoint(operands):
                 self.states.add(node)
 
     def _per_token_operands(self, node: Node, axes: Axes) -> dict[Node, Axes] | None:
@@ -120,6 +119,8 @@ class Packer:
 
     def _repeat(self, node: Node, axes: Axes, operands: dict[Node, Axes]) -> Node:
         twins = {operand: self.twin(operand, its) for operand, its in operands.items()}
+        if calls(node, operator.getitem) and first(node) in self.reach.attentions:
+            return twins[first(node)]
         if piece := sole_piece(node):
             return self.edit.cast(twins[piece], value(node).dtype)
         if calls(node, aten.expand, *REGROUPINGS):
@@ -131,38 +132,49 @@ class Packer:
         return self.edit.emit_as(node, *args, **kwargs)
 
     def _attend(self, node: Node) -> Node:
-        """_attention(q, k, v, band, plan(mask))  ->  _packed_attention(q, k, v, offsets, positions, ...)"""
-        emit, rows, named = self.edit.emit, self.rows, arguments(node)
-        twins = (self.twin(named[name], self.reach.packed[node]) for name in "qkv")
-        q, k, v = (emit(aten.transpose.int, emit(aten.squeeze.dim, twin, 0), 0, 1) for twin in twins)
+        """attention(q, k, v, band, plan(mask))  ->  attention(q, k, v, offsets, positions, ...)[0]"""
+        edit, rows, call, axes = self.edit, self.rows, attention_at(node), self.reach.packed[node]
+        twins = (self.twin(x, axes) for x in (call.q, call.k, call.v))
+        q, k, v = (edit.emit(aten.transpose.int, edit.emit(aten.squeeze.dim, twin, 0), 0, 1) for twin in twins)
 
         # Packing keeps the tokens' order and shortens their distances. A causal band so holds as it is, while a window
         # only bounds what the plan then decides by position.
-        lowest, highest = named["lowest_offset"], named["highest_offset"]
-        window = None if lowest in (None, 0, 1) else lowest, None if highest in (None, 0, -1) else highest
-        band = lowest and min(lowest, 1), highest and max(highest, -1)
-        plan = self.edit.emit_once(
-            ops._packed_attention_plan.default, self._mask(node), rows.offsets, rows.positions, *window
+        lowest, highest = call.lowest_offset, call.highest_offset
+        plan = PackedPlanCall(
+            mask=self._mask(call),
+            offsets=rows.offsets,
+            positions=rows.positions,
+            lowest_offset=None if lowest in (None, 0, 1) else lowest,
+            highest_offset=None if highest in (None, 0, -1) else highest,
+        ).emit(edit, once=True)
+        packed = call.replace(
+            q=q,
+            k=k,
+            v=v,
+            offsets=rows.offsets,
+            positions=rows.positions,
+            padded_length=rows.length,
+            lowest_offset=lowest and min(lowest, 1),
+            highest_offset=highest and max(highest, -1),
+            plan_bits=edit.item(plan, 0),
+            plan_blocks=edit.item(plan, 1),
+            empty_rows=self._empty_rows(call, axes),
         )
-        options: list[Any] = [named["scale"], named["softcap"], *band, self.edit.item(plan, 0), self.edit.item(plan, 1)]
-        packing = rows.offsets, rows.positions, rows.length
-        options += [named["bias"], named["second_bias"], named["dropout_p"]]
-        y = emit(ops._packed_attention.default, q, k, v, *packing, *options, None, self._empty_rows(node))
-        return emit(aten.unsqueeze.default, emit(aten.transpose.int, y, 0, 1), 0)
+        y = edit.item(packed.emit(edit), 0)
+        return edit.emit(aten.unsqueeze.default, edit.emit(aten.transpose.int, y, 0, 1), 0)
 
-    def _empty_rows(self, attention: Node) -> Node | None:
+    def _empty_rows(self, call: AttentionCall, axes: Axes) -> Node | None:
         """The mean of V is right for the samples that are kept whole. No other sample shows a row that takes it."""
-        named, axes = arguments(attention), self.reach.packed[attention]
-        old = named["empty_rows"]
+        old = call.empty_rows
         if calls(old, aten.full_like):
             shape = [self.rows.samples, *self.edit.shape(value(old).shape[1:])]
             return self.edit.emit(aten.full.default, shape, math.nan, dtype=torch.float32, device=value(old).device)
         if old is None or not self.rows.has_whole_samples:
             return None
-        v = self.rows.spread(self.twin(named["v"], axes), axes, fill=None)
+        v = self.rows.spread(self.twin(call.v, axes), axes, fill=None)
         return self.edit.emit(aten.mean.dim, v, [2], True, dtype=torch.float32)
 
-    def _mask(self, attention: Node) -> Node:
+    def _mask(self, attention: AttentionCall) -> Node:
         mask = planned_mask(attention)
         if mask and not self.padding.is_bias:
             return mask

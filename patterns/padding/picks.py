@@ -5,18 +5,30 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.nodes import CASTS, PERMUTATIONS, arguments, aten, calls, first, hint, is_tensor, number, value
+from fusedops.ops.linear.calls import LinearCall
+from fusedops.ops.norm.calls import NormCall
+from fusedops.patterns.graph.nodes import (
+    CASTS,
+    PERMUTATIONS,
+    arguments,
+    aten,
+    calls,
+    first,
+    hint,
+    is_tensor,
+    number,
+    value,
+)
 from fusedops.patterns.padding.axes import REGROUPINGS, is_equal, is_one, links
 from fusedops.patterns.padding.needs import Needs
-from fusedops.patterns.refusal import expect
+from fusedops.refusal import expect
 
 PICKS = (aten.slice, aten.narrow, aten.select, aten.index_select, aten.index, aten.gather, aten.flip, aten.roll)
 # These give a row of zeros a finite value and a finite derivative, so it adds nothing to the weights' gradients.
 HARMLESS = (
     *CASTS,
     *(aten.clone, aten.contiguous, aten.dropout, aten.add, aten.mul, aten.tanh, aten.gelu, aten.log_softmax),
-    *(aten.linear, aten.layer_norm, ops._linear, ops._norm),
+    *(aten.linear, aten.layer_norm, LinearCall.op, NormCall.op),
 )
 
 
@@ -33,9 +45,8 @@ class Pick:
     def after(self, node: Node, operand: Node, needs: Needs) -> "Pick":
         """The same for the result of `node`. Raises NoMatch if that mixes rows."""
         expect(is_tensor(node) and not node.meta.get("unbacked_bindings"))
-        emit = needs.edit.emit
         if calls(node, *PERMUTATIONS):
-            return Pick(emit(node.target, self.numbers, *node.args[1:], **node.kwargs), self.share)
+            return Pick(needs.edit.emit_on(node, self.numbers), self.share)
         if calls(node, *REGROUPINGS):
             return Pick(self._regrouped(node, needs), self.share)
         if calls(node, *PICKS):
@@ -55,7 +66,8 @@ class Pick:
             axes = list(named["dims"]) if "dims" in named else [named["dim"]]
         expect(any(map(self.varies_along, axes)))
         numbers = self._expanded(first(node), range(before.dim()) if calls(node, aten.gather) else axes, needs)
-        args, kwargs = needs.early((node.args[1:], node.kwargs))
+        _, *options = node.args
+        args, kwargs = needs.early((options, node.kwargs))
         share = hint(value(node).numel()) / max(hint(before.numel()), 1)
         return Pick(needs.edit.emit(node.target, numbers, *args, **kwargs), self.share * share)
 

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import (
+from fusedops.ops.attention.calls import AttentionCall
+from fusedops.ops.loss.public import LinearLossCall
+from fusedops.patterns.attention.scores import LOW_ADDEND
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import (
     arguments,
     aten,
     calls,
@@ -29,14 +31,13 @@ from fusedops.patterns.nodes import (
     value,
 )
 from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, inputs_behind, is_equal, is_one, shape_of
-from fusedops.patterns.padding.mask import SHOWING_BIAS, Flags, key_mask
+from fusedops.patterns.padding.mask import SHOWING_BIAS, Flags, attention_at, key_mask
 from fusedops.patterns.padding.needs import Needs
 from fusedops.patterns.padding.picks import Pick
-from fusedops.patterns.refusal import NoMatch, Refusal, expect
-from fusedops.patterns.scores import LOW_ADDEND
+from fusedops.refusal import NoMatch, Refusal, expect
 
 READS_NO_VALUES = (aten.sym_size, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)
-LOSSES = (aten.cross_entropy_loss, aten.nll_loss_nd, ops.linear_cross_entropy)
+LOSSES = (aten.cross_entropy_loss, aten.nll_loss_nd, LinearLossCall.op)
 MOST_PICKED = 0.5  # the share of the tokens that one reader may ask for. Beyond it there is little left to skip.
 
 
@@ -71,13 +72,13 @@ class Reach:
             return False
         named = arguments(node)
         forms = [named["self"], *filter(is_cast, named["self"].users)]  # under autocast the cache may be wider
-        is_cache = any(user in self.attentions and form in user.args[1:3] for form in forms for user in form.users)
+        readers = ((attention_at(user), form) for form in forms for user in form.users if user in self.attentions)
+        is_cache = any(call.names_of(form) & {"k", "v"} for call, form in readers)
         return is_cache and named["dim"] in (2, -2) and named["step"] == 1 and named["end"] in (None, sys.maxsize)
 
     def _take_attention(self, node: Node, reached: list[Node]) -> None:
-        axes, others = self.batch.heads_axes(), arguments(node)
-        rows = [others.pop(name) for name in "qkv"]
-        fits = all(x in rows and self.packed.get(x) == axes and x not in others.values() for x in reached)
+        call, axes = attention_at(node), self.batch.heads_axes()
+        fits = all(call.names_of(x) <= {"q", "k", "v"} and self.packed.get(x) == axes for x in reached)
         if not fits or is_written(node, *node.all_input_nodes):
             raise Refusal("an attention's inputs are not plain rows of tokens", at=node)
         self.packed[node] = axes
@@ -117,7 +118,7 @@ class Reach:
         elif all(masks := [self._masked(x) for x in reached]):
             for result, masked in zip(reached, masks, strict=True):
                 self._keep_masked(result, *expect(masked))
-        elif calls(node, ops._attention):
+        elif calls(node, AttentionCall.op):
             self._keep_keys(node, reached)
         elif (position := self._position(node)) is not None:
             self.needs.rows.append(position)
@@ -155,8 +156,10 @@ class Reach:
     def _keep_labelled(self, loss: Node) -> None:
         """A loss needs the rows whose labels it does not ignore. A soft label ignores its row if it is all zeros."""
         emit, named, logits = self.edit.emit, arguments(loss), first(loss)
-        classes = -1 if calls(loss, ops.linear_cross_entropy) else 1
-        expect(value(logits).dim() >= 2 and logits not in list(named.values())[1:])
+        classes = -1 if calls(loss, LinearLossCall.op) else 1
+        if calls(loss, LinearLossCall.op):
+            LinearLossCall.of(loss).require_only("x", "weight", "target", "bias", "ignore_index", "reduction")
+        expect(value(logits).dim() >= 2 and list(named.values()).count(logits) == 1)
         pick, target = self._pick(logits), named["target"]
         expect(not pick.varies_along(classes))
         if value(target).is_floating_point():
@@ -172,9 +175,8 @@ class Reach:
 
     def _keep_keys(self, attention: Node, reached: list[Node]) -> None:
         """A cross-attention needs the keys that its mask shows, and under a finite fill all if it shows none."""
-        others = arguments(attention)
-        rows, axes = [others.pop(name) for name in "kv"], self.batch.heads_axes()
-        expect(all(x in rows and self.packed.get(x) == axes and x not in others.values() for x in reached))
+        call, axes = attention_at(attention), self.batch.heads_axes()
+        expect(all(call.names_of(x) <= {"k", "v"} and self.packed.get(x) == axes for x in reached))
         mask = expect(key_mask(attention))
         self.needs.keep(mask.flags)
         if mask.is_finite:
@@ -225,7 +227,7 @@ def _is_for_empty_rows(node: Node) -> bool:
     readers = [reader for user in node.users for reader in (user.users if calls(user, aten.full_like) else [user])]
 
     def only_for_that(reader: Node) -> bool:
-        others = arguments(reader)
-        return others.pop("empty_rows") in (node, *node.users) and node not in others.values()
+        call = attention_at(reader)
+        return call.empty_rows in (node, *node.users) and call.names_of(node) <= {"empty_rows"}
 
-    return calls(node, aten.mean) and all(calls(x, ops._attention) and only_for_that(x) for x in readers)
+    return calls(node, aten.mean) and all(calls(x, AttentionCall.op) and only_for_that(x) for x in readers)

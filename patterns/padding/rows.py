@@ -11,9 +11,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 
-from fusedops.ops.registry import ops
-from fusedops.patterns.edit import Edit
-from fusedops.patterns.nodes import aten, value
+from fusedops.ops.attention.calls import KeptRowsCall
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import aten, value
 from fusedops.patterns.padding.axes import Axes, is_one, shape_of
 from fusedops.patterns.padding.mask import SHOWING_BIAS, Band
 from fusedops.patterns.padding.needs import Needs
@@ -84,8 +84,8 @@ class KeptRows:
         targets = emit(aten.flatten.using_ints, emit(aten.masked_fill.Scalar, self.slots, self.skipped, -1))
         numbers = emit(aten.arange.default, tokens, device=value(places).device)
         table = emit(aten.index_put.default, emit(aten.constant_pad_nd.default, numbers, [0, 1]), [targets], numbers)
-        tables = table, emit(aten.remainder.Scalar, table, self.length)
-        cut = emit(ops._attention_rows.default, *tables, emit(aten.slice.Tensor, self.offsets, 0, -1))
+        positions, count = emit(aten.remainder.Scalar, table, self.length), emit(aten.slice.Tensor, self.offsets, 0, -1)
+        cut = KeptRowsCall(rows=table, positions=positions, count=count).emit(self.edit)
         results = cut.meta["val"]
         cut.meta["unbacked_bindings"] = compute_unbacked_bindings(results[0].fake_mode.shape_env, results)
         self.rows, self.positions = self.edit.item(cut, 0), self.edit.item(cut, 1)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from fusedops.ops.registry import TYPE_NUMBERS
+from fusedops.ops.library import TYPE_NUMBERS
 from tests.tensors import offsets, random
 
 
@@ -38,6 +38,7 @@ def samples(device, dtype=torch.float16):
     training = heads | dict.fromkeys([*absent, "lowest_offset", "highest_offset", "scale"])
     training |= {"mask": mask, "seed": torch.ones(1, dtype=torch.int64, device=device), "max_queries": 0, "max_keys": 0}
     training |= {"causal": True, "window_left": -1, "window_right": -1, "softcap": 0.0, "dropout_p": 0.1}
+    flash = heads | {"plan_bits": bits, "plan_blocks": blocks, "bias": make(4, 70, 70), "highest_offset": 9}
     outer = {"d_out": make(2, 4, 70, 32), "out": make(2, 4, 70, 32), "log_sums": make(2, 4, 70, 2).float() + 4}
     gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}
     projected = {
@@ -68,6 +69,8 @@ def samples(device, dtype=torch.float16):
         "gated_linear": {"x": make(3, 5, 64), "gate_weight": make(32, 64), "up_weight": make(32, 64)},
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
         "linear_cross_entropy": loss,
+        "_flash_attention": flash | {"with_lse": True},
+        "_flash_attention_backward": outer | {"for_biases": True, "reproducible": False} | flash,
         "_attention_forward": training,
         "_attention_backward": outer | {"for_biases": True, "reproducible": False} | training,
         "_norm_backward": undone | {"residual_dtype": None, "weight_dtype": wide, "bias_dtype": own},

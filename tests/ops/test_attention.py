@@ -184,7 +184,7 @@ def test_more_than_65535_samples(qkv):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_more_tiles_than_processors(qkv, device, dim):
+def test_more_tiles_than_sms(qkv, device, dim):
     batch = 24 if device == "cuda" else 1
     inputs = qkv(600, 600, dim, batch=batch, heads=8)
     mask = torch.arange(600, device=device) < torch.randint(600, (batch, 1, 1, 1), device=device)

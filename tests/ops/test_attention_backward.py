@@ -42,7 +42,7 @@ def test_grouped_heads(qkv, heads, kv_heads):
 
 
 @pytest.mark.slow_unless("fp32")
-def test_more_work_than_processors(qkv):
+def test_more_work_than_sms(qkv):
     check(*qkv(130, 260, batch=12, heads=8, kv_heads=4))
     check(*qkv(260, 260, 128, batch=12, heads=4, kv_heads=4), causal=True)
 

@@ -76,7 +76,9 @@ def test_the_error_names_the_argument(device, name, changes, message):
 
 
 # These do a public op's work, and speak in its name.
-NAMED_AS = dict.fromkeys(["_attention_forward", "_attention_backward"], "attention")
+NAMED_AS = dict.fromkeys(
+    ["_flash_attention", "_flash_attention_backward", "_attention_forward", "_attention_backward"], "attention"
+)
 NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
 
 
@@ -143,3 +145,32 @@ def test_what_a_card_cannot_run_is_refused_by_name():
 def test_rotary_tables(options):
     with pytest.raises(ValueError, match=f"rotary_tables: {next(iter(options))} is"):
         fusedops.rotary_tables(torch.arange(4), **{"dim": 8} | options)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"mask": torch.ones(70, 70, dtype=torch.bool)}, "a boolean mask and a plan"),
+        ({"mask": torch.ones(70, 70), "second_bias": torch.ones(70, 70)}, "at most two tensors"),
+        ({"positions": torch.arange(70)}, "offsets go with positions"),
+        ({"cu_seqlens_k": torch.arange(2)}, "packed sequences take two offsets"),
+        ({"dropout_p": 0.5}, "dropout needs a seed"),
+    ],
+)
+def test_attention_arguments_that_exclude_each_other(more, message):
+    with pytest.raises(ValueError, match=message):
+        op("_flash_attention")(**samples("cpu")["_flash_attention"] | more)
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_failed_allocation_raises_what_torch_does(monkeypatch, with_gradient):
+    """torch is asked for the same memory. If it then has some, the error is still its type."""
+    x, shape = torch.ones(1, 1024, requires_grad=with_gradient).expand(2**29, 1024), []
+    monkeypatch.setattr(torch, "empty", lambda sizes, **options: shape.extend([*sizes, options["device"]]))
+    x = x[None].expand(2**10, -1, -1)
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        fusedops.matmul(x, torch.ones(1024, 1024).expand(2**10, -1, -1))
+    assert shape == [2**10, 2**29, 1024, 4, "cpu"]
+    monkeypatch.undo()
+    with pytest.raises(RuntimeError, match=f"you tried to allocate {2**51} bytes"):
+        fusedops.matmul(x, torch.ones(1024, 1024).expand(2**10, -1, -1))

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from fusedops.ops.registry import TYPE_NUMBERS
+from fusedops.ops.library import TYPE_NUMBERS
 from tests import reference
 from tests.accuracy import assert_accurate, check_op, widen
 from tests.ops.samples import samples

@@ -40,7 +40,7 @@ SIZES = [
     (9, 64, 30522),
     (70000, 8, 16),
 ]
-# These reach the larger tiles, with several for each processor.
+# These reach the larger tiles, with several for each SM.
 GPU_SIZES = [(4100, 520, 2056), (4225, 4104, 4104), (16390, 264, 760), (1000, 72, 1160), (2, 4096, 4096)]
 
 

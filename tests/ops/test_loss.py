@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fusedops
+from fusedops.ops.loss.calls import ChunkedLossCall
+from fusedops.ops.loss.chunks import in_chunks
 from tests import reference
 from tests.accuracy import assert_accurate, gradients, widen
 from tests.tensors import random
@@ -73,7 +75,7 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.fusedops._linear_cross_entropy.default:
             with self:
-                return fusedops.ops.loss._in_chunks(*args)
+                return in_chunks(ChunkedLossCall.bind(*args))
         result = op(*args, **kwargs or {})
         self.rows += len(args[0]) if op is torch.ops.fusedops._linear_loss.default else 0
         self.largest = max(self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x)), 0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.ops.call import DECLARED
 from tests.ops.samples import DIFFERENTIABLE, NAMES, PUBLIC, op, samples
 
 
@@ -11,7 +12,7 @@ def test_every_op_has_a_sample_and_its_familys_word():
     registered = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedops::")
     }
-    assert registered == set(NAMES)
+    assert registered == set(NAMES) == {kind.op_name for kind in DECLARED.values()}
     assert all(any(word in name for word in ("attention", "norm", "rotary", "linear", "matmul")) for name in NAMES)
 
 

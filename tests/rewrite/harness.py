@@ -6,9 +6,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fusedops import Report, patterns
+from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
 from fusedops.options import Options
 from fusedops.report import FAMILIES
-from fusedops.upstream import allow_kernel_scopes_in_checkpoints
 from tests.accuracy import assert_accurate, widen
 
 

@@ -107,7 +107,7 @@ def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
 
 def test_a_copy_of_an_additive_mask_is_read_as_the_mask(inputs):
     backend = check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST).clone()), *inputs, attention=1)
-    assert backend.calls("_attention_plan") and backend.calls("_attention")[0].args[9] is None
+    assert backend.calls("_attention_plan") and backend.calls("_flash_attention")[0].args[9] is None
 
 
 def test_a_learned_scale_for_each_head_goes_to_q(inputs):
@@ -142,7 +142,7 @@ def test_the_lowest_fp16_fill_gives_the_mean_of_v(device, length):
     ],
 )
 def test_repeated_heads_are_not_copied(inputs, kv_heads, function):
-    [call] = check(function, *inputs, attention=1).calls("_attention")
+    [call] = check(function, *inputs, attention=1).calls("_flash_attention")
     assert call.args[1].meta["val"].shape[1] == kv_heads
 
 
@@ -183,7 +183,7 @@ def masked_by(predicate, q, k, v, _):
 
 @pytest.mark.parametrize(("lowest", "highest", "predicate"), BANDS)
 def test_a_band_becomes_arithmetic(inputs, lowest, highest, predicate):
-    [call] = check(partial(masked_by, predicate), *inputs, attention=1).calls("_attention")
+    [call] = check(partial(masked_by, predicate), *inputs, attention=1).calls("_flash_attention")
     assert call.args[5:8] == (lowest, highest, None)
 
 

@@ -56,7 +56,9 @@ def test_family(device, name, attention, precision, cache):
 def test_a_position_bias_leaves_the_mask_to_the_plan(name):
     model = build(name, "cpu")
     backend = check_model(model, inputs_for(model), counts(name))
-    assert all(call.args[9] is None or call.args[9].meta["val"].shape[0] == 1 for call in backend.calls("_attention"))
+    assert all(
+        call.args[9] is None or call.args[9].meta["val"].shape[0] == 1 for call in backend.calls("_flash_attention")
+    )
     assert backend.calls("_attention_plan")
 
 

@@ -44,7 +44,7 @@ def test_masks_made_with_vmap(name, dynamic):
         return F.scaled_dot_product_attention(q, q, q, vmapped(lambda *indices: rule(real, *indices), real))
 
     backend = check(attend, torch.randn(3, 2, 9, 8), torch.rand(3, 9) > 0.3, dynamic=dynamic, attention=1)
-    [call] = backend.calls("_attention")
+    [call] = backend.calls("_flash_attention")
     assert (call.args[5:7], call.args[7] is not None) == (band, has_plan)
 
 
@@ -136,5 +136,5 @@ def test_the_rest_fuses_around_torchao_weights(names, lost, reports):
 def test_an_exported_program_fuses_around_them(make):
     model, inputs = make(), batch("cpu") | {"use_cache": False}
     program = fusedops.rewrite(torch.export.export(model, (), inputs))
-    assert sum("fusedops._attention.default" in str(node.target) for node in program.graph.nodes) == LAYERS
+    assert sum("fusedops._flash_attention.default" in str(node.target) for node in program.graph.nodes) == LAYERS
     torch.testing.assert_close(program.module()(**inputs)[0], model(**inputs)[0], atol=1e-4, rtol=1e-4)

@@ -3,7 +3,7 @@ import torch
 import transformers as hf
 from torch._inductor.utils import run_and_get_code
 
-from fusedops.patterns import plain_linear
+from fusedops.patterns.linear import plain
 from tests.accuracy import assert_accurate, widen
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import LAYERS, build, counts, exact_twin
@@ -145,8 +145,8 @@ def test_bf16_logits_for_the_same_prefix(device, name):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_norms_and_residuals_fold_into_the_linears(device, name, monkeypatch):
     if device == "cpu":  # which gains nothing by it, but can show that the result is right
-        monkeypatch.setitem(plain_linear.FEW_ROWS, "cpu", range(1, 17))
-        monkeypatch.setattr(plain_linear, "folds_norms", lambda _: True)
+        monkeypatch.setitem(plain.FEW_ROWS, "cpu", range(1, 17))
+        monkeypatch.setattr(plain, "folds_norms", lambda _: True)
     model, inputs, backend = (
         generator(name, device, torch.float32 if device == "cpu" else torch.float16),
         prompts(device),
@@ -168,7 +168,7 @@ def test_the_compiled_step_never_copies_the_cache(device, name):
     actual, [code] = run_and_get_code(generate, model, inputs, **options)
     assert torch.equal(actual, generate(model, inputs))
     allocations = [line for line in code.splitlines() if "empty_strided" in line and " = " in line]
-    assert "fusedops._attention." in code and not [line for line in allocations if f"{length}, 16" in line]
+    assert "fusedops._flash_attention." in code and not [line for line in allocations if f"{length}, 16" in line]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedops.patterns import linear_rotary, patches, plain_linear
+from fusedops.patterns.linear import patches, plain, with_rotary
 from tests.rewrite.harness import Rewritten, check
 from tests.rewrite.models import LAYERS, assert_matches_eager, build, inputs_for
 from tests.rewrite.test_skip_padding import assert_matches_where_real, packing, ragged
@@ -16,8 +16,8 @@ SIZES = dict.fromkeys(["llama", "qwen3", "gemma2", "phi3"], HEADS) | {"modernber
 
 @pytest.fixture(autouse=True)
 def everywhere(monkeypatch):
-    monkeypatch.setattr(linear_rotary, "runs_on_hopper", lambda _: True)
-    monkeypatch.setattr(plain_linear, "runs_on_hopper", lambda _: True)
+    monkeypatch.setattr(with_rotary, "runs_on_hopper", lambda _: True)
+    monkeypatch.setattr(plain, "runs_on_hopper", lambda _: True)
     monkeypatch.setattr(patches, "is_slow_in_cudnn", lambda _: True)
 
 
@@ -30,7 +30,7 @@ def make(device):
 def rotating(device, monkeypatch):
     """A model with heads of 64, whose q, k and v are siblings."""
     need_attention(device, torch.float16)
-    monkeypatch.setattr(plain_linear, "_runs_on_our_products", lambda _: True)
+    monkeypatch.setattr(plain, "_runs_on_our_products", lambda _: True)
     return lambda name: build(name, device, torch.float16, sizes=SIZES[name])
 
 
@@ -110,7 +110,7 @@ def test_a_row_of_a_narrower_k_is_read_unturned(make, monkeypatch, read):
         q, k = heads(q), heads(k)
         return turn(q, cos, sin), turn(k, cos, sin), row * 2
 
-    monkeypatch.setattr(plain_linear, "_runs_on_our_products", lambda _: True)
+    monkeypatch.setattr(plain, "_runs_on_our_products", lambda _: True)
     weights = make(256, 32), make(64, 32), make(64, 32)
     backend = check(function, make(2, 72, 32), *weights, make(72, 32), make(72, 32), rotary=1)
     assert len(backend.calls("_linear_rotary")) == (read == "v")

@@ -8,7 +8,7 @@ import transformers as hf
 from torch._dynamo.utils import counters
 
 import fusedops
-from fusedops.patterns.layout import same_layout
+from fusedops.patterns.graph.layout import same_layout
 from sweep.trial import tensors_in
 from tests.accuracy import assert_accurate
 from tests.rewrite.harness import Rewritten

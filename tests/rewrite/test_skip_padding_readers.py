@@ -101,7 +101,7 @@ MIXING = {
     "rows that the states choose": lambda h, w, real: h[torch.arange(SIZE), (h[..., 0] * real).argmax(1)],
     "roll": lambda h, w, real: h.roll(2, 1),
     "layer_norm": lambda h, w, real: F.layer_norm(h, [SIZE, SIZE]),
-    "_attention": lambda h, w, real: F.scaled_dot_product_attention(h, h, h),
+    "_flash_attention": lambda h, w, real: F.scaled_dot_product_attention(h, h, h),
     "cross_entropy": lambda h, w, real: F.cross_entropy(h[..., 0], real.int().argmax(1)),
     "in place": written,
 }

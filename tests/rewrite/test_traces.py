@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops.patterns import masks
+from fusedops.patterns.attention import masks
 from fusedops.patterns.padding import axes
 from tests.rewrite.harness import Rewritten, check
 
@@ -70,7 +70,7 @@ def test_a_modules_scale_is_a_constant_until_it_changes():
     for step in range(12):
         module.scale = 0.5 + step / 20
         torch.testing.assert_close(compiled(q), module(q))
-    assert [call.args[3] for call in backend.calls("_attention")] == [0.5, 1.0]
+    assert [call.args[3] for call in backend.calls("_flash_attention")] == [0.5, 1.0]
 
 
 def test_the_callers_hooks_see_only_real_tensors():

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops import _native
-from fusedops.ops.registry import TYPE_NUMBERS
+from fusedops.ops.library import TYPE_NUMBERS
 from tests.tensors import offsets, runs_attention
 
 ops = torch.ops.fusedops

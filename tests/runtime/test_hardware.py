@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedops import _native
-from fusedops.patterns import edit
+from fusedops.patterns.graph import edit
 from tests.runtime.nvrtc import library_path
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]

@@ -23,7 +23,7 @@ def backwards(function, *args):
     """The result, and how often attention's backward ran."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(*args)
-    return result, sum(event.name == "fusedops::_attention_backward" for event in profile.events())
+    return result, sum(event.name == "fusedops::_flash_attention_backward" for event in profile.events())
 
 
 @pytest.mark.slow_unless("llama")

@@ -88,7 +88,7 @@ def test_padding_whose_labels_count_is_computed(device, name, only_the_loss):
 
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
 def test_plain_products_are_ours_on_hopper(device, name, monkeypatch):
-    monkeypatch.setattr("fusedops.patterns.plain_linear.runs_on_hopper", lambda _: True)
+    monkeypatch.setattr("fusedops.patterns.linear.plain.runs_on_hopper", lambda _: True)
     model, inputs = labelled(name, device)
     backend = Rewritten(skip_padding=True)
     assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)
@@ -98,7 +98,7 @@ def test_plain_products_are_ours_on_hopper(device, name, monkeypatch):
 @pytest.mark.parametrize(("device", "name"), [("cpu", "bert"), ("cpu", "gpt2")])
 def test_plain_products_are_ours_where_the_cpus_library_is_slow(device, name, monkeypatch):
     monkeypatch.setattr("fusedops._native.cpu_takes_long_products", lambda: True)
-    monkeypatch.setattr("fusedops.patterns.plain_linear.LARGE_WEIGHT", 0)
+    monkeypatch.setattr("fusedops.patterns.linear.plain.LARGE_WEIGHT", 0)
     model, inputs = labelled(name, device)
     backend = Rewritten()
     assert_trains_like_eager(step(torch.compile(model, backend=backend), model, inputs), model, inputs)

@@ -148,7 +148,7 @@ def test_a_fused_result_that_another_fused_op_saves_may_be_written(make, monkeyp
         y[0].mul_(2)
         return y, z
 
-    monkeypatch.setattr("fusedops.patterns.plain_linear.runs_on_hopper", lambda _: True)
+    monkeypatch.setattr("fusedops.patterns.linear.plain.runs_on_hopper", lambda _: True)
     assert not check(function, make(4, 32), make(32, 32), make(32), norm=1).calls("linear")
 
 

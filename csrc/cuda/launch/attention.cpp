@@ -13,7 +13,7 @@ constexpr Kernel kCounter = {"attention/counter.cuh", "fusedops_attention_counte
 constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"};
 
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
-// which they need: their softmax takes as long as their products. The taller tile loses when it leaves processors idle,
+// which they need: their softmax takes as long as their products. The taller tile loses when it leaves SMs idle,
 // when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
 // It has no registers for dropout, a second bias, or a bias that is read by position.
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
@@ -22,13 +22,13 @@ Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool slanted = has_band(problem) || problem.plan.queries > 1;
   const bool heavy = problem.dropout.is_on() || problem.biases[problem.is_packed() ? 0 : 1].dtype != Dtype::kNone;
-  const bool tall = dim <= 64 && !heavy && rows > 128 * card.processors &&
+  const bool tall = dim <= 64 && !heavy && rows > 128 * card.sms &&
                     (slanted ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
   return {tall ? 192 : 128, dim > 128 || has_bias(problem) ? 64 : 128};
 }
 
 // Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
-// a longer tile of keys saves barriers, if two blocks still fit a processor.
+// a longer tile of keys saves barriers, if two blocks still fit an SM.
 Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem), row_bytes = dim * size_of(problem.q.dtype);
   Tile tile = {64, 64};
@@ -64,7 +64,7 @@ Variant hopper_variant(Tile tile, int dim) {
   return {kHopper, threads, kHopperSharedBytes, {{"kQueryStages", query_stages}, {"kKeyStages", key_stages}}};
 }
 
-// A block with a short sequence mostly waits for memory. Holding its registers down, so that more share a processor,
+// A block with a short sequence mostly waits for memory. Holding its registers down, so that more share an SM,
 // gains more than the few words that then spill. A bias needs more of them, and Blackwell would spill too many.
 Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem), warps = std::min(4, tile.queries / 16);
@@ -126,7 +126,7 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   const auto relatives = [&] { return attention_relatives(problem, card); };
   if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
 
-  if (is_uneven(problem) && work > card.processors) {
+  if (is_uneven(problem) && work > card.sms) {
     params.schedule.counter = static_cast<int*>(workspace(1));
     stream.launch(counter_variant(), 1, &params.schedule.counter);
   }
@@ -134,7 +134,7 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
       map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),
       map_heads(stream, problem, problem.k, problem.keys, problem.kv_heads, tile.keys),
       map_heads(stream, problem, problem.v, problem.keys, problem.kv_heads, tile.keys), params};
-  stream.launch(variant, std::min(work, card.processors), &hopper, relatives);
+  stream.launch(variant, std::min(work, card.sms), &hopper, relatives);
 }
 
 }  // namespace fusedops::cuda

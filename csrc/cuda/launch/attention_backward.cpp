@@ -128,7 +128,7 @@ class Passes {
 // takes to even out long and short work, and the groups are of one size, since a small last one would end late.
 int group_streams(const AttentionParams& params, const Card& card) {
   const int streams = params.schedule.streams, waves = is_uneven(params.problem) ? 2 : 1;
-  return ceil_div(streams, streams / clamped(waves * card.processors / params.schedule.slots, 1, streams));
+  return ceil_div(streams, streams / clamped(waves * card.sms / params.schedule.slots, 1, streams));
 }
 
 // The passes for these lengths, for short ones and for long ones.
@@ -154,8 +154,7 @@ void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream&
         map_heads(stream, problem, params.streamed[i], problem.keys, params.query_heads, pass.tile.keys);
   }
   const AttentionSchedule& schedule = params.common.schedule;
-  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().processors), &hopper,
-                relatives);
+  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().sms), &hopper, relatives);
 }
 
 }  // namespace

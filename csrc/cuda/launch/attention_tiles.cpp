@@ -9,7 +9,7 @@
 namespace fusedops::cuda {
 
 // Hopper's kernel spends about 2 us on a piece of work however little it holds, where many small blocks share a
-// processor. They are the slower on long sequences, so packed ones must be short on average and none of them long.
+// SM. They are the slower on long sequences, so packed ones must be short on average and none of them long.
 int short_side(const AttentionProblem& problem) {
   constexpr int kLongestPacked = 512;
   struct Limit {

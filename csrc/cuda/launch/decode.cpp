@@ -8,7 +8,7 @@ constexpr Kernel kMerge = {"attention/merge.cuh", "fusedops_attention_merge"};
 
 int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 64) * 64; }
 
-// As many as have room in the registers for a chunk of K and V, with two blocks on a processor.
+// As many as have room in the registers for a chunk of K and V, with two blocks on an SM.
 int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
 
 struct Splits {
@@ -17,17 +17,17 @@ struct Splits {
 };
 
 // Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge.
-// A cluster merges without a launch. That is worth two more chunks a warp, while each block has a processor to itself.
+// A cluster merges without a launch. That is worth two more chunks a warp, while each block has an SM to itself.
 Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
   constexpr int kMaxSplits = 32;
-  if (2 * tiles > card.processors) return {1, false};
+  if (2 * tiles > card.sms) return {1, false};
   const int span = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1 -
                    problem.first_visible_key(problem.whole(), 0);
   const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem) * 2);
   int cluster = DecodeParams::kTileRows;
-  while (cluster * tiles > card.processors || cluster >= 2 * rounds) cluster /= 2;
+  while (cluster * tiles > card.sms || cluster >= 2 * rounds) cluster /= 2;
   if (card.has_wgmma() && rounds <= 2 * cluster) return {cluster, cluster > 1};
-  return {lesser<int>(2 * card.processors / tiles, lesser(rounds, kMaxSplits)), false};
+  return {lesser<int>(2 * card.sms / tiles, lesser(rounds, kMaxSplits)), false};
 }
 
 }  // namespace
@@ -41,6 +41,7 @@ Variant decode_variant(const AttentionProblem& problem) {
           {{"kType", problem.q.dtype},
            {"kHeadDim", padded_head_dim(problem)},
            {"kPlanned", problem.plan.bits != nullptr},
+           {"kScalesFirst", true},
            {"kSoftcap", problem.softcap != 0.f},
            {"kBias0", problem.biases[0].dtype},
            {"kBias1", problem.biases[1].dtype}}};

@@ -1,6 +1,7 @@
 // The host side of each kernel: which variant serves a problem, and its launch. Problems are not empty.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -53,6 +54,9 @@ void loss(const LossProblem& problem, const Stream& stream);
 
 Variant rotary_variant(const RotaryProblem& problem);
 void rotary(const RotaryProblem& problem, const Stream& stream);
+
+constexpr int kShortDepth = 768;  // on Hopper our GEMM beats the library's up to here, even with no epilogue
+constexpr std::array<int, 2> kRotatedHeadDims = {64, 128};  // that its epilogue can rotate
 
 // Whether one of our GEMMs takes the group. If not, the library makes each product and `epilogue` follows it.
 bool takes_linear(const LinearGroup& group, const Card& card);

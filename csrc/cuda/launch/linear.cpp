@@ -43,7 +43,7 @@ bool suits_few_rows(const LinearGroup& group, const Card& card) {
 // A tile holds whole heads, and a lane both channels of each pair.
 bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
   const Index strides = rotation.sample_stride | rotation.token_stride;
-  return (rotation.head_dim == 64 || rotation.head_dim == 128) &&
+  return std::count(kRotatedHeadDims.begin(), kRotatedHeadDims.end(), rotation.head_dim) > 0 &&
          is_aligned(rotation.cos, dtype, strides, kWidestRun) && is_aligned(rotation.sin, dtype, strides, kWidestRun) &&
          is_aligned(rotation.gains[0], dtype, 0, 2) && is_aligned(rotation.gains[1], dtype, 0, 2);
 }
@@ -51,7 +51,7 @@ bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
 // The library's product is the faster once it is long: a little with many tiles, and by splitting the depth with few.
 // Ours then needs an epilogue or a sibling to gain by, or to be so small that the library's time on the host counts.
 bool beats_the_library(const LinearGroup& group, const Card& card) {
-  constexpr int kShortDepth = 768, kLongDepth = 4096;
+  constexpr int kLongDepth = 4096;
   constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
   const LinearProblem& problem = group.parts[0];
   const EpilogueProblem& first = problem.epilogue;
@@ -60,7 +60,7 @@ bool beats_the_library(const LinearGroup& group, const Card& card) {
   if (is_one_wave(group, card) && problem.depth <= kLongDepth) return true;
   const bool gains =
       first.activation != Activation::kNone || problem.is_gated() || first.residual.dtype != Dtype::kNone;
-  return gains && (!is_one_wave(group, card) || 2 * cluster_tiles(group, tile_for(group, card)) > card.processors);
+  return gains && (!is_one_wave(group, card) || 2 * cluster_tiles(group, tile_for(group, card)) > card.sms);
 }
 
 bool suits_hopper(const LinearGroup& group, const Card& card) {
@@ -91,7 +91,7 @@ Variant few_rows_variant(const LinearGroup& group) {
 
 void launch_few_rows(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
   const FewRowsParams params = {group, group.tiles(FewRowsParams::kTileColumns)};
-  stream.launch(few_rows_variant(group), std::min(params.tiles, 2 * stream.card().processors), &params, relatives);
+  stream.launch(few_rows_variant(group), std::min(params.tiles, 2 * stream.card().sms), &params, relatives);
 }
 
 Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
@@ -142,7 +142,7 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
     if (problem.is_gated())
       params.results[Params::kUp] = map(after.up, after.rows, after.columns, Params::kOutputBoxRows);
   }
-  const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().processors / tile.cluster);
+  const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().sms / tile.cluster);
   stream.launch(hopper_variant(group, tile), clusters * tile.cluster, &params, relatives);
 }
 

@@ -36,7 +36,7 @@ void each_choice(const LinearGroup& group, Visit visit) {
 // The last wave takes as long as a full one, however much of the card it leaves idle.
 float microseconds(const LinearGroup& group, const Choice& choice, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  const Index waves = ceil_div<Index>(cluster_tiles(group, choice.tile), card.processors / choice.tile.cluster);
+  const Index waves = ceil_div<Index>(cluster_tiles(group, choice.tile), card.sms / choice.tile.cluster);
   const float work = problem.is_gated() ? 0.7f : problem.epilogue.activation == Activation::kNone ? 1.f : 1.6f;
   return waves * ceil_div(problem.depth, kBoxColumns) * choice.step +
          (choice.tile.ping_pong ? 1 : waves) * work * choice.epilogue;
@@ -50,10 +50,10 @@ Index cluster_tiles(const LinearGroup& group, LinearTile tile) {
          group.tiles(problem.is_gated() ? tile.columns / 2 : tile.columns);
 }
 
-bool is_one_wave(const LinearGroup& group, const Card& card) { return cluster_tiles(group, kSmall) <= card.processors; }
+bool is_one_wave(const LinearGroup& group, const Card& card) { return cluster_tiles(group, kSmall) <= card.sms; }
 
 LinearTile tile_for(const LinearGroup& group, const Card& card) {
-  if (allows_tiny(group) && cluster_tiles(group, kTiny) <= card.processors) return kTiny;
+  if (allows_tiny(group) && cluster_tiles(group, kTiny) <= card.sms) return kTiny;
   if (group.parts[0].epilogue.rows <= kSmall.rows || is_one_wave(group, card)) return kSmall;
   Choice best = kSquare;
   each_choice(group, [&](const Choice& choice) {

@@ -17,7 +17,7 @@ struct LinearTile {
 // The pieces of work, each for one cluster.
 Index cluster_tiles(const LinearGroup& group, LinearTile tile);
 
-// Whether the product is so small that no processor gets a second tile, however small.
+// Whether the product is so small that no SM gets a second tile, however small.
 bool is_one_wave(const LinearGroup& group, const Card& card);
 
 LinearTile tile_for(const LinearGroup& group, const Card& card);

@@ -13,7 +13,7 @@ constexpr int kThreads = 256, kSumColumns = 8;
 
 struct NormLayout {
   int vector, vectors, row_threads, threads;
-  int resident_threads;  // on one processor, which sets the registers that each may have
+  int resident_threads;  // on one SM, which sets the registers that each may have
   bool resident;
 };
 
@@ -77,7 +77,7 @@ void norm_backward(NormGradients problem, const Stream& stream, const Workspace&
   const NormLayout layout = layout_for(problem);
   const int block_rows = layout.threads / layout.row_threads;
   const int blocks = lesser<Index>(ceil_div<Index>(problem.rows, block_rows),
-                                   stream.card().processors * (layout.resident_threads / layout.threads));
+                                   stream.card().sms * (layout.resident_threads / layout.threads));
   problem.sums.workers = blocks * block_rows;
   if (problem.sums.wants_any()) problem.sums.partials = static_cast<float*>(workspace(problem.sums.partial_count()));
   stream.launch(norm_backward_variant(problem), blocks, &problem);
@@ -100,7 +100,7 @@ void activation_backward(ActivationGradients problem, const Stream& stream, cons
   constexpr int kResidentThreads = 1024, kMostWorkers = 1 << 28;
   ColumnSums& sums = problem.sums;
   const Index row_threads = sums.columns / vector_for(problem);
-  const Index filling = greater<Index>(stream.card().processors * kResidentThreads / row_threads, 1);
+  const Index filling = greater<Index>(stream.card().sms * kResidentThreads / row_threads, 1);
   sums.workers = lesser<Index>(problem.rows, sums.wants_any() ? filling : kMostWorkers);
   if (sums.wants_any()) sums.partials = static_cast<float*>(workspace(sums.partial_count()));
   stream.launch(activation_backward_variant(problem), ceil_div<Index>(sums.workers * row_threads, kThreads), &problem);

@@ -37,7 +37,7 @@ Card query(int index) {
     return value;
   };
   Card card = Card::typical(10 * attribute(kAttributeMajor) + attribute(kAttributeMinor));
-  card.processors = attribute(kAttributeProcessors);
+  card.sms = attribute(kAttributeSms);
   card.shared_bytes = attribute(kAttributeSharedOptIn);
   Compiler::of_torch().target_for(card.capability);  // so that a missing compiler shows before any work starts
   card = restricted(card);

@@ -4,10 +4,10 @@
 namespace fusedops::cuda {
 
 struct Card {
-  int capability;  // 10 * major + minor
-  int arch;        // whose instructions the kernels may use: the capability, unless FUSEDOPS_ARCH lowers it
-  int processors;
-  int shared_bytes;             // the most that one block can have
+  int capability;    // 10 * major + minor
+  int arch;          // whose instructions the kernels may use: the capability, unless FUSEDOPS_ARCH lowers it
+  int sms;           // streaming multiprocessors
+  int shared_bytes;  // the most that one block can have
   bool launches_early = false;  // a kernel may start while the one before it ends: see ptx/launch.cuh
 
   bool has_wgmma() const { return arch == 90; }

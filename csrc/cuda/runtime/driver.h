@@ -51,7 +51,7 @@ struct Driver {
 };
 
 // Values of the driver's enumerations, from cuda.h.
-constexpr int kAttributeProcessors = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
+constexpr int kAttributeSms = 16, kAttributeMajor = 75, kAttributeMinor = 76, kAttributeSharedOptIn = 97;
 constexpr int kFunctionMaxDynamicShared = 8, kLaunchCluster = 4, kLaunchEarly = 6;
 constexpr int kMapUint16 = 1, kMapNoInterleave = 0, kMapSwizzle128 = 3, kMapPromote128 = 2, kMapFillZero = 0;
 

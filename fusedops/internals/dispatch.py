@@ -1,0 +1,53 @@
+"""The dispatcher, schemas and autograd. This imports nothing that `import torch` has not."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only"]
+
+KeySet = torch._C.DispatchKeySet
+PYTHON_KEY = torch._C.DispatchKey.Python
+AFTER_AUTOGRAD, below_autograd = torch._C._after_autograd_keyset, torch._C._AutoDispatchBelowAutograd
+AFTER_VERSION_COUNT, below_version_count = (
+    torch._C._after_ADInplaceOrView_keyset,
+    torch._C._AutoDispatchBelowADInplaceOrView,
+)
+
+no_autocast = torch._C._DisableAutocast
+no_torch_function = torch._C.DisableTorchFunction
+keeping_dispatch_keys = torch._C._PreserveDispatchKeyGuard
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+is_inside_torch_func = torch._C._are_functorch_transforms_active
+is_wrapped_by_torch_func = torch._C._functorch.is_functorch_wrapped_tensor
+foreach_copy = torch._foreach_copy_
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def skipping(key: str) -> Any:
+    """Gives a function that makes a context in which this dispatch key is skipped."""
+    return partial(torch._C._ExcludeDispatchKeyGuard, KeySet(getattr(torch._C.DispatchKey, key)))
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def local_part(sharded: Any) -> torch.Tensor:
+    """Of a DTensor, with no call that a tracer or autograd would record."""
+    return sharded._local_tensor
+
+
+def new_dynamic_size() -> Any:
+    """For a fake. The public function of this name refuses, unless Dynamo was told beforehand to expect such sizes."""
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    torch.fx.experimental.symbolic_shapes._constrain_range_for_size(size, min=0)
+    return size

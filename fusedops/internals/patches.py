@@ -1,0 +1,67 @@
+"""The three changes that we make to other libraries."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+_WRAPPER: Any = torch._TorchCompileInductorWrapper
+stock_backend_call = _WRAPPER.__call__
+
+
+def replace_default_backend(call: Callable[..., Any] | None) -> None:
+    """`torch.compile` then reaches `call(wrapper, graph, inputs)` instead of Inductor. None undoes that.
+
+    A global pass in Inductor's settings would not do: from torch 2.13 those belong to one thread, and the user's next
+    assignment would replace it.
+    """
+    _WRAPPER.__call__ = call or stock_backend_call
+    _WRAPPER._dynamo_backend_init = call and staticmethod(allow_kernel_scopes_in_checkpoints)
+
+
+def allow_kernel_scopes_in_checkpoints() -> None:
+    """From transformers 5.27 each attention sets a variable of the `kernels` package, and puts it back as it returns.
+
+    Dynamo takes that for a side effect, which it refuses in a checkpoint, and so runs every checkpointed layer eagerly.
+    """
+    if scope := getattr(sys.modules.get("kernels._internals.layer.layer"), "CompileableContextVar", None):
+        _allow_side_effects(scope)
+
+
+class KernelScopes:
+    """A base for a backend. From torch 2.16 each `torch.compile` calls this hook, so a later import is patched too."""
+
+    _dynamo_backend_init = staticmethod(allow_kernel_scopes_in_checkpoints)
+
+
+@cache
+def _allow_side_effects(scope: Any) -> None:
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
+
+    def allowed(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: unchecked(method, *args)
+
+    scope.set, scope.reset = allowed(scope.set), allowed(scope.reset)
+
+
+def shorten_inductors_text() -> None:
+    """Inductor's text for a call spells out its inputs, and theirs, so along a chain of our ops it doubles each layer.
+
+    Before torch 2.13 it makes that text, wanted or not, at each op with no lowering, and a deep model never compiles.
+    """
+    if "torch._inductor.lowering" in sys.modules:
+        _shorten_text(sys.modules["torch._inductor.ir"].FallbackKernel)
+
+
+@cache
+def _shorten_text(kind: Any) -> None:
+    in_full = kind.__str__
+
+    def describe(call: Any) -> str:
+        if getattr(call.op_overload, "namespace", "") != "fusedops":
+            return in_full(call)
+        return f"{call.op_overload}({', '.join(each.get_name() for each in call.inputs)})"
+
+    kind.__str__ = kind.__repr__ = describe

@@ -1,0 +1,161 @@
+"""Attention's ops. csrc/ops/attention_arguments.h says what each argument means."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.internals.dispatch import new_dynamic_size
+from fusedops.ops.call import Call, Operand
+from fusedops.ops.gradient import draw_seed
+from fusedops.ops.library import native
+from fusedops.ops.traits import Lowering, along, lower_precision
+
+
+def empty_like_heads(x: Tensor, is_packed: bool) -> Tensor:
+    """The heads of one token lie side by side, which is how a linear reads them."""
+    if is_packed:
+        return x.new_empty(x.shape)
+    if x.dim() != 4:
+        raise ValueError(f"attention: q has shape {list(x.shape)}, but must be [batch, heads, tokens, dim]")
+    batch, heads, tokens, dim = x.shape
+    return x.new_empty(batch, tokens, heads, dim).transpose(1, 2)
+
+
+class CommonArguments(Call):
+    q: Operand
+    k: Operand
+    v: Operand
+    scale: float | None = None
+    softcap: float = 0.0
+    causal: bool = False
+    window_left: int = -1
+    window_right: int = -1
+    dropout_p: float = 0.0
+
+
+class AttentionArguments(CommonArguments):
+    lowest_offset: int | None = None
+    highest_offset: int | None = None
+    plan_bits: Operand | None = None
+    plan_blocks: Operand | None = None
+    bias: Operand | None = None
+    second_bias: Operand | None = None
+    mask: Operand | None = None
+    empty_rows: Operand | None = None
+    seed: Operand | None = None
+    offsets: Operand | None = None
+    positions: Operand | None = None
+    padded_length: int = 0
+    cu_seqlens_q: Operand | None = None
+    cu_seqlens_k: Operand | None = None
+    max_seqlen_q: int = 0
+    max_seqlen_k: int = 0
+    with_lse: bool = False
+
+    lowering = Lowering.ANY_STRIDES
+
+    def query_offsets(self) -> Operand | None:
+        """None unless the tensors are packed."""
+        return self.cu_seqlens_q if self.offsets is None else self.offsets
+
+    def empty_like(self, x: Tensor) -> Tensor:
+        return empty_like_heads(x, self.query_offsets() is not None)
+
+
+class AttentionCall(AttentionArguments, op="_flash_attention"):
+    """The one op behind every attention. It gives the result, and the log-sum-exp or None."""
+
+    def fake(self) -> tuple[Tensor, Tensor | None]:
+        log_sums = self.q.new_empty((*self.q.shape[:-1], 2), dtype=torch.float32) if self.with_lse else None
+        return self.empty_like(self.q), log_sums
+
+
+class AttentionBackwardCall(AttentionArguments, op="_flash_attention_backward"):
+    """Gives dq, dk and dv, and with `for_biases` the scores' gradient."""
+
+    d_out: Operand
+    out: Operand
+    log_sums: Operand
+    for_biases: bool
+    reproducible: bool
+
+    def fake(self) -> tuple[Tensor, ...]:
+        if (offsets := self.query_offsets()) is None:
+            scores = (*self.q.shape[:3], self.k.shape[2])
+        else:
+            scores = (offsets.shape[0] - 1, self.q.shape[1], self.padded_length, self.padded_length)
+        d_scores = self.q.new_empty(scores if self.for_biases else (0,), dtype=torch.float32)
+        return *map(self.empty_like, (self.q, self.k, self.v)), d_scores
+
+
+class PublicAttention(CommonArguments):
+    # What is added to the scores is exponentiated, so it needs absolute precision. Near 1,000, bf16 has steps of 4.
+    autocast = lower_precision(keep=("mask", "bias"))
+
+    def fake(self) -> Tensor:
+        return self.to(AttentionCall).fake()[0]
+
+    def with_gradient(self) -> Tensor:
+        return self.to(AttentionCall, seed=draw_seed(self.q, self.dropout_p)).with_gradient()[0]
+
+
+class DenseAttentionCall(PublicAttention, op="attention"):
+    mask: Operand | None = None
+    bias: Operand | None = None
+
+    sharding = along(("q", "k", "v", "mask", "bias"), -3, -4)
+
+
+class VarlenAttentionCall(PublicAttention, op="attention_varlen"):
+    cu_seqlens_q: Operand
+    cu_seqlens_k: Operand
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+    sharding = along(("q", "k", "v"), -2)
+
+
+def _empty_plan(mask: Tensor, queries: Any) -> tuple[Tensor, Tensor]:
+    batch, heads, _, keys = mask.shape
+    across = (keys + native.PLAN_BLOCK_KEYS - 1) // native.PLAN_BLOCK_KEYS
+    down = (queries + native.PLAN_BLOCK_QUERIES - 1) // native.PLAN_BLOCK_QUERIES
+    bits = mask.new_empty((batch, heads, queries, across * native.PLAN_BLOCK_WORDS), dtype=torch.int32)
+    return bits, mask.new_empty(batch * heads * down * across * native.PLAN_BLOCK_BYTES, dtype=torch.uint8)
+
+
+class PlanCall(Call, op="_attention_plan"):
+    """Gives `plan_bits` and `plan_blocks` for a boolean mask."""
+
+    mask: Operand
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return _empty_plan(self.mask, self.mask.shape[2])
+
+
+class PackedPlanCall(Call, op="_packed_attention_plan"):
+    """The same over packed rows. The mask and the band are read at each row's position in the padded batch."""
+
+    mask: Operand
+    offsets: Operand
+    positions: Operand
+    lowest_offset: int | None = None
+    highest_offset: int | None = None
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        has_band = self.lowest_offset is not None or self.highest_offset is not None
+        return _empty_plan(self.mask, self.mask.shape[3 if has_band else 2])
+
+
+class KeptRowsCall(Call, op="_attention_rows"):
+    """Cuts two tables to their first `count` entries. On a GPU this waits for the stream."""
+
+    rows: Operand
+    positions: Operand
+    count: Operand
+
+    lowering = Lowering.NO_CUDA_GRAPH
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        count = new_dynamic_size()
+        return self.rows.new_empty(count), self.rows.new_empty(count)

@@ -1,0 +1,171 @@
+"""The products' forward ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.call import Call, Operand
+from fusedops.ops.rotary.calls import HeadNorms
+from fusedops.ops.traits import ROW_AXES, Lowering, PerToken, Way, along, lower_precision
+
+Layer = tuple[Operand, Operand | None]  # a weight and its bias
+
+
+def empty_product(x: Tensor, weight: Tensor | None) -> Tensor:
+    return x.new_empty(0 if weight is None else (*x.shape[:-1], weight.shape[0]))
+
+
+class InputNorm(Call):
+    """With a gain, x is first RMS-normalised, and multiplied by `gain + gain_offset`."""
+
+    gain: Operand | None = None
+    eps: float = 0.0
+    gain_offset: float = 0.0
+
+
+class OneLayer(Call):
+    x: Operand
+    weight: Operand
+    bias: Operand | None = None
+
+    def fake(self) -> Any:
+        return empty_product(self.x, self.weight)
+
+
+class GatedLayer(OneLayer):
+    """activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias) + residual"""
+
+    activation: str = "none"
+    up_weight: Operand | None = None
+    up_bias: Operand | None = None
+    residual: Operand | None = None
+
+
+class LinearCall(GatedLayer, InputNorm, op="_linear"):
+    lowering = Lowering.DENSE_RESULTS
+    per_token = PerToken(
+        rows=("x", "residual"),
+        shared=("weight", "bias", "activation", "up_weight", "up_bias", "gain", "eps", "gain_offset"),
+    )
+
+
+class LinearNormCall(OneLayer, op="_linear_norm"):
+    """norm(x @ weight.T + bias + residual) * (gain + gain_offset) + shift"""
+
+    residual: Operand
+    gain: Operand | None = None
+    shift: Operand | None = None
+    eps: float
+    centered: bool
+    gain_offset: float = 0.0
+
+    lowering = Lowering.DENSE_RESULTS
+
+
+class LinearAddNormCall(LinearNormCall, op="_linear_add_norm"):
+    """Gives the sum too."""
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return super().fake(), super().fake()
+
+
+class Siblings(Call):
+    """Up to three layers on one input. An absent layer's result is empty."""
+
+    x: Operand
+    weight0: Operand
+    bias0: Operand | None = None
+    weight1: Operand | None = None
+    bias1: Operand | None = None
+    weight2: Operand | None = None
+    bias2: Operand | None = None
+
+    lowering = Lowering.DENSE_RESULTS
+
+    @staticmethod
+    def naming(layers: Sequence[Layer]) -> dict[str, Any]:
+        """The arguments that stand for these layers."""
+        return {
+            f"{name}{i}": x for i, layer in enumerate(layers) for name, x in zip(("weight", "bias"), layer, strict=True)
+        }
+
+    def layers(self) -> list[Layer]:
+        return [(self.weight0, self.bias0), (self.weight1, self.bias1), (self.weight2, self.bias2)]
+
+    def fake(self) -> tuple[Tensor, ...]:
+        return tuple(empty_product(self.x, weight) for weight, _ in self.layers())
+
+
+SIBLING_LAYERS = ("weight0", "bias0", "weight1", "bias1", "weight2", "bias2")
+
+
+class SiblingLinearCall(Siblings, InputNorm, op="_sibling_linear"):
+    weight1: Operand
+
+    per_token = PerToken(rows=("x",), shared=(*SIBLING_LAYERS, "gain", "eps", "gain_offset"))
+
+
+class LinearRotaryCall(Siblings, HeadNorms, op="_linear_rotary"):
+    """The first `q_heads` heads of the results, and the next `k_heads`, are rotated."""
+
+    cos: Operand
+    sin: Operand
+    q_heads: int
+    k_heads: int
+
+
+class PublicLinearCall(OneLayer, op="linear"):
+    activation: str = "none"
+    residual: Operand | None = None
+
+    autocast = lower_precision()
+    sharding = (Way({"weight": -2, "bias": -1, "residual": -1}, -1), *along(("x", "residual"), *ROW_AXES))
+
+    def with_gradient(self) -> Tensor:
+        return self.to(LinearCall).with_gradient()
+
+
+class GatedLinearCall(Call, op="gated_linear"):
+    x: Operand
+    gate_weight: Operand
+    up_weight: Operand
+    activation: str = "silu"
+
+    autocast = lower_precision()
+    sharding = (Way({"gate_weight": -2, "up_weight": -2}, -1), *along(("x",), *ROW_AXES))
+
+    def fake(self) -> Tensor:
+        return empty_product(self.x, self.gate_weight)
+
+    def with_gradient(self) -> Tensor:
+        return self.to(LinearCall, {"gate_weight": "weight"}).with_gradient()
+
+
+class MatmulCall(Call, op="matmul"):
+    a: Operand
+    b: Operand
+    bias: Operand | None = None
+    c: Operand | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+    activation: str = "none"
+
+    autocast = lower_precision()
+    sharding = (*along(("b", "bias", "c"), -1), *along(("a", "c"), -2), *along(("a", "b", "c"), -3, -4))
+
+    def fake(self) -> Tensor:
+        a, b = self.a, self.b
+        if min(a.dim(), b.dim()) < 2:
+            raise ValueError(
+                f"matmul: a has {a.dim()} axes and b {b.dim()}, but they must be [..., m, k] and [..., k, n]"
+            )
+        return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def with_gradient(self) -> Tensor:
+        a, b = self.a, self.b
+        is_layer = a.dim() >= 2 and b.dim() == 2 and a.shape[-1] == b.shape[0]
+        if is_layer and self.has_only("a", "b", "bias", "beta", "activation"):
+            return LinearCall(x=a, weight=b.T, bias=self.bias, activation=self.activation).with_gradient()
+        return super().with_gradient()

@@ -1,0 +1,1 @@
+"""Attention's matchers: its products, its scores and its masks."""

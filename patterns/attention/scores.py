@@ -1,0 +1,316 @@
+"""Reads what a graph does to attention's scores between `q @ k.mT` and the softmax."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusedops.patterns.attention.masks import Visibility
+from fusedops.patterns.attention.products import PRODUCTS
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.guards import assuming_only_settings
+from fusedops.patterns.graph.nodes import (
+    FLOATS,
+    PERMUTATIONS,
+    RESHAPES,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_last_axis,
+    is_plain,
+    is_tensor,
+    is_written,
+    may_need_gradient,
+    number,
+    operands,
+    rounded,
+    same_shape,
+    value,
+)
+from fusedops.refusal import NoMatch, require
+
+MAX_STEPS = 12
+# A fill from here down leaves a key no weight. An added one must also round any score away, or a row with every key
+# hidden would still follow its scores.
+LOW_FILL, LOW_ADDEND = -1e9, -1e30
+LEAST_LATE_SCALE = 0.01  # a fill that is scaled by no less still hides
+MOVES = (*RESHAPES, *PERMUTATIONS, aten.unsqueeze, aten.expand, aten.slice)
+
+
+@dataclass(frozen=True)
+class Hiding:
+    """The scores become `fill` where the mask differs from `truth`."""
+
+    mask: Node
+    truth: bool
+    fill: float
+    addend: Node | None = None  # the additive mask that says the same, if the graph has one
+    kept: Node | None = None  # what that adds to the visible scores
+
+
+@dataclass
+class Scores:
+    edit: Edit
+    scale: float | None = 1.0
+    softcap: float = 0.0
+    query_scalings: list[tuple[Any, Node]] = field(default_factory=list)  # ops with tensors that q can take instead
+    steps: list[Node | Hiding] = field(default_factory=list)  # a node is a bias
+    empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
+    visibility: Visibility = field(default_factory=Visibility)
+    dropout: float = 0.0
+
+    def add(self, addend: Any, in_half: bool = False, rounded_to: torch.dtype | None = None) -> None:
+        """An additive mask that only hides is read as the boolean mask that it was made from."""
+        if _is_zero(addend):
+            return
+        require(is_tensor(addend), "a constant is added to its scores")
+        require(value(addend).dtype in FLOATS, f"its additive mask is {value(addend).dtype}")
+        source = addend
+        while calls(source, aten.contiguous, aten.clone) and not is_written(source):
+            source = first(source)
+        kept, hiding = (_choice(source) if not is_written(source) else None) or (None, None)
+        if rounded_to and rounded_to != value(addend).dtype:  # which can turn a finite fill into -inf
+            addend = self.edit.emit_once(aten.to.dtype, addend, rounded_to)
+            hiding = hiding and replace(hiding, fill=rounded(hiding.fill, rounded_to))
+        if hiding and is_moderate(kept) and (hiding.fill <= LOW_ADDEND or (in_half and _is_half_min(hiding))):
+            self.steps.append(replace(hiding, addend=addend, kept=None if _is_zero(kept) else kept))
+        else:
+            self.steps.append(addend)
+
+    def scale_steps(self, factor: float) -> None:
+        require(not self.steps or LEAST_LATE_SCALE <= factor <= 1, "its scores are scaled after a mask or a bias")
+
+        def scaled(node: Node | None) -> Any:
+            return node and self.edit.emit_once(aten.mul.Tensor, self._wide(node), factor)
+
+        self.steps = [
+            Hiding(step.mask, step.truth, step.fill * factor, scaled(step.addend), scaled(step.kept))
+            if isinstance(step, Hiding)
+            else scaled(step)
+            for step in self.steps
+        ]
+
+    def settle(self) -> list[Node]:
+        """Moves what it can into `visibility`, and returns the rest as biases.
+
+        A finite fill hides only by itself. Beside another mask, which may be as low, it is a number.
+        """
+        hidings = [step for step in self.steps if isinstance(step, Hiding)]
+        moderate = all(isinstance(step, Hiding) or is_moderate(step) for step in self.steps)
+        as_one = len(hidings) == 1 or (all(map(_refills, hidings)) and len({each.fill for each in hidings}) == 1)
+        alone = as_one and moderate and self.visibility == Visibility()
+        biases: list[Node] = []
+        for index, step in enumerate(self.steps):
+            if not isinstance(step, Hiding):
+                biases.append(step)
+            elif alone and step.addend and self._gradient_passes_the_fill(step):
+                biases.append(step.addend)
+                self._skip_tiles(step)
+            elif alone or (step.fill == -math.inf and not any(map(_refills, self.steps[index:]))):
+                self._require_no_later_gradient(step, self.steps[index + 1 :])
+                self.visibility.restrict(step.mask, step.truth)
+                self.empty_row = self.empty_row if step.fill == -math.inf else "mean"
+                biases += [step.kept] if step.kept else []
+            else:
+                biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
+        require(len(biases) <= 2, "it adds more than two tensors to the scores")
+        return biases
+
+    def _require_no_later_gradient(self, hiding: Hiding, later: list[Node | Hiding]) -> None:
+        learned = any(isinstance(step, Node) and may_need_gradient(step) for step in later)
+        reason = "a learned bias is added after a finite fill, and would get a gradient from rows with no key"
+        require(not (learned and self._gradient_passes_the_fill(hiding)), reason, "add it before the fill")
+
+    def _gradient_passes_the_fill(self, hiding: Hiding) -> bool:
+        """A row with no key has uniform weights, yet autograd sends a gradient to all that is added to its fill."""
+        if not self.edit.trains or hiding.fill == -math.inf:
+            return False
+        seen = Visibility()
+        seen.restrict(hiding.mask, hiding.truth)
+        has_every_row = not seen.terms and seen.lowest is None and (seen.highest or 0) >= 0
+        return not has_every_row
+
+    def _skip_tiles(self, hiding: Hiding) -> None:
+        """Beside the fill as a bias: the rows that have a key need only those."""
+        once = self.edit.emit_once
+        shown = hiding.mask if hiding.truth else once(aten.logical_not.default, hiding.mask)
+        empty = once(aten.logical_not.default, once(aten.any.dim, shown, -1, True))
+        self.visibility.terms.append((once(aten.logical_or.default, shown, empty), True))
+        self.empty_row = 0.0  # none is left
+
+    def _wide(self, node: Node) -> Node:
+        return node if value(node).dtype == torch.float32 else self.edit.emit_once(aten.to.dtype, node, torch.float32)
+
+    def _filled(self, biases: list[Node], hiding: Hiding) -> Node:
+        """The one bias that stands for these and the fill after them."""
+        require(hiding.fill <= LOW_ADDEND, "it fills with a finite value beside another mask", "fill with -inf")
+        passes_none = hiding.fill == -math.inf or not self.edit.trains
+        require(
+            passes_none,
+            "it fills with a finite value beside another mask, where a bias would pass a gradient",
+            "fill with -inf",
+        )
+        total = self.edit.emit_once(aten.to.dtype, hiding.mask, torch.float32)
+        total = self.edit.emit_once(aten.zeros_like.default, total)
+        for bias in biases:
+            total = self.edit.emit_once(aten.add.Tensor, total, bias)
+        hidden = self.edit.emit_once(aten.logical_not.default, hiding.mask) if hiding.truth else hiding.mask
+        return self.edit.emit_once(aten.masked_fill.Scalar, total, hidden, hiding.fill)
+
+
+def before_showing_empty_rows(mask: Node) -> Node | None:
+    """`shown`, if this is `shown | ~shown.any(-1, True)`."""
+    if not calls(mask, aten.logical_or) or not calls(empty := mask.args[1], aten.logical_not):
+        return None
+    found = first(empty)
+    fits = calls(found, aten.any) and found.args == (first(mask), -1, True)
+    return first(mask) if fits and not is_written(mask, empty, found, first(mask)) else None
+
+
+def _refills(step: Node | Hiding) -> bool:
+    return isinstance(step, Hiding) and step.addend is None and step.fill != -math.inf
+
+
+def _is_half_min(hiding: Hiding) -> bool:
+    return hiding.fill == torch.finfo(torch.float16).min
+
+
+def _before_moves(argument: Any) -> Any:
+    while (calls(argument, *MOVES) or is_cast(argument)) and not is_written(argument):
+        argument = first(argument)
+    return argument
+
+
+def _is_zero(argument: Any) -> bool:
+    source = _before_moves(argument)
+    return (calls(source, aten.zeros, aten.new_zeros, aten.zeros_like) and not is_written(source)) or (
+        number(source) == 0
+    )
+
+
+def is_moderate(argument: Any) -> bool:
+    """Zero, or looked up in an embedding table, whose entries are taken to lie far above any mask's fill."""
+    source = _before_moves(argument)
+    return _is_zero(source) or (calls(source, aten.embedding) and not is_written(source))
+
+
+def _choice(node: Node) -> tuple[Any, Hiding] | None:
+    """What a `masked_fill` or `where` keeps, and how it hides the rest."""
+    options: list[tuple[Any, Any, bool, Any]] = []
+    if calls(node, aten.masked_fill):
+        options = [(node.args[0], node.args[1], False, node.args[2])]
+    elif calls(node, aten.where) and len(node.args) == 3:
+        mask, if_true, if_false = node.args
+        options = [(if_true, mask, True, if_false), (if_false, mask, False, if_true)]
+    for kept, mask, truth, filler in options:
+        fill = number(filler)
+        if fill is not None and fill < 0 and value(mask).dtype == torch.bool:
+            return kept, Hiding(mask, truth, rounded(fill, value(node).dtype))
+    return None
+
+
+def _is_row_maximum(node: Any, scores: Node) -> bool:
+    """Which the softmax takes away in any case."""
+    node = first(node) if calls(node, aten.detach) else node
+    if calls(node, operator.getitem) and node.args[1] == 0 and calls(first(node), aten.max):
+        node = first(node)
+    if not calls(node, aten.amax, aten.max) or first(node) is not scores:
+        return False
+    return is_last_axis(arguments(node).get("dim"), scores) and arguments(node)["keepdim"]
+
+
+def regroups(node: Node) -> bool:
+    """A reshape that leaves the queries and the keys alone, as between [batch, heads] and [batch * heads]."""
+    return calls(node, *RESHAPES) and same_shape(value(node).shape[-2:], value(first(node)).shape[-2:])
+
+
+def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
+    """The nodes from a matrix product to `node`, through the steps that scores take."""
+    if calls(node, *PRODUCTS):
+        return [node]
+    if not is_tensor(node) or budget == 0:
+        raise NoMatch
+    sources: list[Any] = []
+    if calls(node, aten.add, aten.mul):
+        sources = [source for source, _ in operands(node, aten.add, aten.mul)]
+    elif (
+        is_cast(node)
+        or regroups(node)
+        or calls(node, aten.tanh)
+        or (calls(node, aten.div, aten.sub) and is_plain(node))
+    ):
+        sources = [first(node)]
+    elif choice := _choice(node):
+        sources = [choice[0]]
+    for source in sources:
+        try:
+            return [*path_to_product(source, budget - 1), node]
+        except NoMatch:
+            continue
+    raise NoMatch
+
+
+def _scales_queries(factor: Any, in_half: bool) -> bool:
+    """In fp16, q times a tensor could overflow where the scaled scores do not."""
+    if not is_tensor(factor):
+        return isinstance(factor, Node)  # a Python number that changes from call to call
+    return same_shape(value(factor).shape[-1:] or [1], [1]) and not in_half
+
+
+def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], Any], head_size: Any) -> Scores:
+    """Folds the steps into `softcap * tanh(scale * product / softcap)`, then biases and masks.
+
+    `regrouped` brings an operand of a step to the axes that the attention as a whole has.
+    """
+    scores, factor, inside_tanh = Scores(edit), 1.0, None
+    if calls(path[0], aten.baddbmm):
+        named = arguments(path[0])
+        factor, beta = number(named["alpha"]) or 0.0, number(named["beta"])
+        require(factor != 0 and beta in (0, 1), "its baddbmm scales the bias, or drops the product")
+        scores.add(regrouped(named["self"], path[0]) if beta else 0)
+    for before, node in itertools.pairwise(path):
+        other: Any = next((x for x in node.args[:2] if x is not before), None)
+        in_half = value(node).dtype == torch.float16
+        grows = not regroups(node) and not same_shape(value(node).shape, value(before).shape)
+        require(not grows, "a mask or a bias is larger than its scores")
+        if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
+            reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
+            require(all(map(is_moderate, scores.steps)), reason)
+        is_early = not scores.steps and inside_tanh is None  # then q can take a factor that may change
+        with assuming_only_settings(head_size, once=is_early):
+            constant = number(other) if calls(node, aten.mul, aten.div) else None
+        if calls(node, aten.tanh):
+            require(not scores.steps, "its scores are capped after a mask or a bias")
+            require(inside_tanh is None, "its scores pass through tanh twice")
+            factor, inside_tanh = 1.0, factor
+        elif constant:
+            constant = constant if calls(node, aten.mul) else 1 / constant
+            scores.scale_steps(constant)
+            factor *= constant
+        elif calls(node, aten.mul, aten.div):
+            require(
+                is_early and _scales_queries(other, in_half), "its scores are scaled by something other than a constant"
+            )
+            scores.query_scalings.append((node.target, regrouped(other, node)))
+        elif calls(node, aten.add):
+            scores.add(regrouped(other, node), in_half)
+        elif calls(node, aten.sub) and not (node is path[-1] and _is_row_maximum(other, before)):
+            require(
+                is_tensor(other) and value(other).dtype in FLOATS, "a constant or an integer is taken from its scores"
+            )
+            scores.add(edit.emit_once(aten.neg.default, regrouped(other, node)))
+        elif choice := _choice(node):
+            hiding = choice[1]
+            hides = hiding.fill <= LOW_FILL or (in_half and _is_half_min(hiding))
+            require(hides, f"its mask fills with {hiding.fill:g}", "fill with -inf")
+            scores.steps.append(replace(hiding, mask=regrouped(hiding.mask, node)))
+    require(inside_tanh is None or factor > 0, "its softcap is negative")
+    scores.scale, scores.softcap = (factor, 0.0) if inside_tanh is None else (inside_tanh * factor, factor)
+    return scores

@@ -1,0 +1,1 @@
+"""From Dynamo's or export's graph to ATen, and back."""

@@ -1,0 +1,1 @@
+"""Reading and editing an ATen graph."""

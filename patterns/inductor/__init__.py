@@ -1,0 +1,1 @@
+"""What Inductor is told, or kept from doing, after the rewrite."""

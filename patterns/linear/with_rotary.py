@@ -1,0 +1,202 @@
+"""Rotary embedding, taken into the product that makes q and k. Only Hopper's kernel has that epilogue."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusedops.internals.dispatch import OpOverload, tree_leaves
+from fusedops.ops.library import TYPE_NUMBERS, native
+from fusedops.ops.linear.calls import SIBLING_LAYERS, Layer, LinearRotaryCall, SiblingLinearCall
+from fusedops.ops.rotary.calls import RotaryCall
+from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_last_axis,
+    is_tensor,
+    is_written,
+    results_of,
+    same_shape,
+    value,
+)
+from fusedops.patterns.graph.writes import is_pure, share_memory, storages
+from fusedops.patterns.linear.match import parameters_of, projection_of
+from fusedops.patterns.linear.plain import has_few_rows, runs_on_hopper
+from fusedops.refusal import expect
+
+# The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
+LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
+
+
+def has_rotary_epilogue(x: Node) -> bool:
+    """Few rows have a kernel of their own, and their rotary may write a cache."""
+    return runs_on_hopper(x) and not has_few_rows(x)
+
+
+def join_rotary(edit: Edit, rotary: Node) -> None:
+    """q, k, v = _sibling_linear(x); _rotary(view(q), view(k))  ->  q, k, v = _linear_rotary(x); view(q), view(k)
+
+    So too for one linear whose first columns are q and k.
+    """
+    call, turned = RotaryCall.of(rotary), dict(results_of(rotary))
+    call.require_only(
+        "q", "k", "cos", "sin", "per_channel", "q_dtype", "k_dtype", "q_gain", "k_gain", "eps", "gain_offset"
+    )
+    q, k, cos, sin = call.q, expect(call.k), call.cos, call.sin
+    dtype, dim = value(q).dtype, value(q).shape[-1]
+    expect(len(turned) == len(rotary.users) == 2 and isinstance(dim, int) and dim in native.ROTATED_HEAD_SIZES)
+    expect(same_shape(value(cos).shape[-1:], [dim if call.per_channel else dim // 2]))
+    expect(not call.per_channel or (_has_equal_halves(cos) and _has_equal_halves(sin)))
+    expect(TYPE_NUMBERS[call.q_dtype] == TYPE_NUMBERS[call.k_dtype] == dtype)
+    expect(all(value(node).dtype == dtype for node in rotary.all_input_nodes))
+
+    product = _product_behind(q)
+    expect(_product_behind(k) is product and has_rotary_epilogue(first(product)))
+    views = sorted(_views_before(product, rotary))
+    expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
+    q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
+    orders = (order for order in LAYOUTS.get(value(q).dim(), []) if _has_heads(q, order, q_whole, 0))
+    order = expect(next(orders, None))
+    q_heads, k_heads = (value(node).shape[order[-2]] for node in (q, k))
+    k_start = 0 if k_whole is not q_whole else q_heads * dim
+    expect(_has_heads(k, order, k_whole, k_start) and same_shape(*(_rows(node, order) for node in (q, k))))
+    expect(k_whole is q_whole or (q_whole.shape[-1], k_whole.shape[-1]) == (q_heads * dim, k_heads * dim))
+    expect(same_shape([value(cos).shape[order[-2]]], [1]) and not storages(product) & (storages(cos) | storages(sin)))
+
+    # Whatever else reads the product must do so later, and only the columns that are not turned.
+    ends = {storages(q).pop(): (q_heads * dim, q_whole), storages(k).pop(): (k_start + k_heads * dim, k_whole)}
+    kept = [view for view in views if view.users.keys() - {*views, rotary}]
+    expect(product.users.keys() <= set(views))
+    expect(all(user in views or user > rotary for view in kept for user in view.users))
+    expect(all(_starts_from(view, *ends[memory]) for view in kept for memory in storages(view) & ends.keys()))
+
+    edit.start(rotary)
+    cos, sin = (_by_token(edit, table, order, dim // 2) for table in (cos, sin))
+    leading = [edit.size(q, axis) for axis in order[:-2]]
+    x = edit.emit(aten.reshape.default, first(product), [*[1, *leading][-2:], edit.size(first(product), -1)])
+    layers = LinearRotaryCall.naming(_layers(edit, product, dtype))
+    joined = LinearRotaryCall(
+        x=edit.cast(x, dtype),
+        **layers,
+        cos=cos,
+        sin=sin,
+        q_heads=q_heads,
+        k_heads=k_heads,
+        q_gain=call.q_gain,
+        k_gain=call.k_gain,
+        eps=call.eps,
+        gain_offset=call.gain_offset,
+    ).emit(edit)
+    new = _repeat_views(edit, product, joined, views)
+    edit.replace({view: new[view] for view in kept} | {turned[0]: new[q], turned[1]: new[k]})
+
+
+def _is_view(node: Node) -> bool:
+    source = first(node) if node.args else None
+    if not isinstance(source, Node) or not is_pure(node) or calls(node, aten.view.dtype, aten.as_strided):
+        return False
+    return bool(storages(node)) and storages(node) <= storages(source)
+
+
+def _product_behind(node: Node) -> Node:
+    while _is_view(node):
+        node = first(node)
+    expect(calls(node, aten.linear, SiblingLinearCall.op))
+    if calls(node, SiblingLinearCall.op):
+        SiblingLinearCall.of(node).require_only("x", *SIBLING_LAYERS)
+    return node
+
+
+def _views_before(node: Node, end: Node) -> Iterator[Node]:
+    """With the pieces of a split, wherever they are picked out."""
+    for user in node.users:
+        if _is_view(user) and first(user) is node and (user < end or user.target is operator.getitem):
+            yield user
+            yield from _views_before(user, end)
+
+
+def _rows(node: Node, order: tuple[int, ...]) -> list[Any]:
+    return [value(node).shape[axis] for axis in order[:-2]]
+
+
+def _has_heads(node: Node, order: tuple[int, ...], whole: Tensor, start: int) -> bool:
+    """Whether the node, with its axes in this order, is every row of `whole` cut into heads from column `start` on."""
+    view, width, rows = value(node), whole.shape[-1], _rows(node, order)
+    strides = [rows[-1] * width, width, view.shape[-1], 1][-view.dim() :]
+    facts = [math.prod(rows) * width == whole.numel(), view.storage_offset() == start]
+    facts += [
+        (view.shape[axis] == 1) | (view.stride(axis) == stride) for axis, stride in zip(order, strides, strict=True)
+    ]
+    inside = share_memory(view, whole) and whole.is_contiguous()
+    fixed = isinstance(width, int) and isinstance(view.shape[order[-2]], int)
+    return inside and fixed and all(map(statically_known_true, facts))
+
+
+def _starts_from(node: Node, column: int, whole: Tensor) -> bool:
+    """Whether this view of `whole` holds no column before `column`."""
+    view, width = value(node), whole.shape[-1]
+    if not is_tensor(node) or not statically_known_true(view.storage_offset() >= column):
+        return False
+    axes = zip(view.shape, view.stride(), strict=True)
+    within_a_row = ((size - 1) * stride for size, stride in axes if not statically_known_true(stride % width == 0))
+    return statically_known_true(view.storage_offset() + sum(within_a_row) < width)
+
+
+def _has_equal_halves(table: Node) -> bool:
+    """Whether it is `cat([angles, angles], -1)`, with the same done to every channel since."""
+    if is_written(table) or not isinstance(table.target, OpOverload):
+        return False
+    if calls(table, aten.cat):
+        return len(first(table)) == 2 and len(set(first(table))) == 1 and is_last_axis(arguments(table)["dim"], table)
+    if calls(table, aten.index, aten.movedim):  # as packed rows are gathered
+        return _keeps_last_axis(table) and _has_equal_halves(first(table))
+    varying = [node for node in table.all_input_nodes if is_tensor(node) and value(node).dim() > 0]
+    by_entry = torch.Tag.pointwise in table.target.tags or is_cast(table) or calls(table, aten.unsqueeze)
+    if not by_entry or not is_pure(table) or len(varying) != 1:
+        return False
+    return same_shape(value(table).shape[-1:], value(varying[0]).shape[-1:]) and _has_equal_halves(varying[0])
+
+
+def _keeps_last_axis(node: Node) -> bool:
+    rank, (_, *options) = value(first(node)).dim(), arguments(node).values()
+    if calls(node, aten.index):
+        return len(options[0]) < rank
+    return all(axis % rank != rank - 1 for axis in tree_leaves(options))
+
+
+def _by_token(edit: Edit, table: Node, order: tuple[int, ...], pairs: int) -> Node:
+    """[samples, tokens, pairs], which all layers share."""
+    once = edit.emit_once
+    table = once(aten.select.int, once(aten.permute.default, table, list(order)), -2, 0)
+    table = table if len(order) == 4 else once(aten.unsqueeze.default, table, 0)
+    return once(aten.slice.Tensor, table, -1, 0, pairs)
+
+
+def _layers(edit: Edit, product: Node, dtype: torch.dtype) -> list[Layer]:
+    if calls(product, aten.linear):
+        return [parameters_of(edit, projection_of(product), dtype)]
+    return SiblingLinearCall.of(product).layers()
+
+
+def _repeat_views(edit: Edit, product: Node, joined: Node, views: list[Node]) -> dict[Node, Node]:
+    def result(index: Any, like: Node) -> Node:
+        shape = [edit.size(first(product), axis) for axis in range(value(like).dim() - 1)]
+        return edit.emit(aten.reshape.default, edit.item(joined, index), [*shape, value(like).shape[-1]])
+
+    new = {product: result(0, product)} if is_tensor(product) else {}
+    for view in views:
+        if first(view) is product and not is_tensor(product):
+            new[view] = result(view.args[1], view)
+        else:
+            args, kwargs = map_arg((view.args, view.kwargs), lambda operand: new.get(operand, operand))
+            new[view] = edit.emit(view.target, *args, **kwargs)
+    return new

@@ -1,0 +1,146 @@
+"""The stages of the rewrite, in order."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fusedops.internals.inductor import MULTIPLE, CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
+from fusedops.ops.norm.calls import AddNormCall, NormCall
+from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
+from fusedops.options import Options
+from fusedops.patterns.attention import match as attention
+from fusedops.patterns.attention.leftovers import unfused_attention
+from fusedops.patterns.capture.exported import Exported
+from fusedops.patterns.capture.retrace import Retraced
+from fusedops.patterns.graph.canonical import canonicalise
+from fusedops.patterns.graph.edit import Edit, Editor
+from fusedops.patterns.graph.layout import refresh_aliases
+from fusedops.patterns.graph.nodes import aten, is_opaque
+from fusedops.patterns.linear import loss, patches, plain, with_norm, with_rotary
+from fusedops.patterns.linear import match as linear
+from fusedops.patterns.misses import near_miss
+from fusedops.patterns.norm import match as norm
+from fusedops.patterns.norm.joins import narrow_result
+from fusedops.patterns.padding import skip_padding
+from fusedops.patterns.rotary import cache, head_norm
+from fusedops.patterns.rotary import match as rotary
+from fusedops.patterns.rotary.leftovers import unfused_rotary
+from fusedops.patterns.training.finish import finish
+from fusedops.refusal import NoMatch, Refusal, expect, require
+from fusedops.report import PADDING, Report
+
+Pattern = Callable[[Edit, Node], None]
+
+# Each pattern starts from one op, its anchor. Attention goes first, so that rotary can swallow the casts it leaves.
+PATTERNS: dict[str, Mapping[Any, Pattern]] = {
+    "attention": attention.PATTERNS,
+    "rotary": rotary.PATTERNS,
+    "norm": norm.PATTERNS,
+    "linear": {**linear.PATTERNS, **loss.PATTERNS},
+}
+LEFTOVERS = {"attention": unfused_attention, "rotary": unfused_rotary}
+
+
+@dataclass(frozen=True)
+class Join:
+    """A fused op takes in more of its neighbours. That changes no count, and a refusal is not reported."""
+
+    family: str  # the one that allows it
+    anchors: tuple[Any, ...]
+    pattern: Pattern
+    in_training: bool = False  # what it makes has a gradient
+
+
+JOINS = [
+    Join("linear", (aten.conv2d,), patches.patches_as_rows),
+    Join("rotary", (RotaryCall.op,), head_norm.join_head_norm),
+    Join("norm", (NormCall.op, AddNormCall.op), narrow_result, in_training=True),
+    Join("linear", (aten.linear,), plain.join_siblings, in_training=True),
+    Join("linear", (aten.linear,), plain.take_few_rows),
+    Join("linear", (AddNormCall.op,), plain.split_add_norm),
+    Join("linear", (NormCall.op,), plain.join_input_norm),
+    Join("rotary", (RotaryCall.op,), cache.join_cache_update),
+]
+# These come after the padding is skipped, so the packer needs no rules for the ops that they make.
+LATE_JOINS = [
+    Join("linear", (RotaryCall.op,), with_rotary.join_rotary),
+    Join("linear", (NormCall.op, AddNormCall.op), with_norm.join_norm),
+    Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),
+    Join("linear", (aten.linear, aten.addmm), plain.take_long_product, in_training=True),
+    Join("rotary", (CacheRotaryCall.op,), cache.count_at_the_end),
+]
+
+
+def run(copy: Retraced | Exported, options: Options) -> Report:
+    report = Report()
+    for module in copy.modules:
+        canonicalise(module.graph)
+        report.add(_match(module, options))
+    if not any(report.fused.values()):  # the copy is dropped, so a join would leave only its guards
+        return report
+    for module in copy.modules:
+        _join(module, JOINS, options)
+    if options.skip_padding:
+        _skip_padding(copy, report)
+    for module in copy.modules:
+        _join(module, LATE_JOINS, options)
+        finish(module.graph, options.families)
+    return report
+
+
+def _match(module: GraphModule, options: Options) -> Report:
+    """Each family is one `PatternMatcherPass` of Inductor's."""
+    editor, report = Editor(module.graph), Report()
+    reported: set[Node] = set()
+
+    def attempt(family: str, pattern: Pattern, match: Match, /, *_args: object, **_kwargs: object) -> None:
+        anchor = match.output_node()
+        try:
+            expect(not is_opaque(anchor))
+            with Edit(editor) as edit:
+                pattern(edit, anchor)
+            report.fused[family] += 1
+        except Refusal as refusal:
+            report.skipped.insert(0, near_miss(family, refusal, anchor))
+            reported.add(anchor)
+        except NoMatch:
+            pass
+
+    for family, patterns in PATTERNS.items():
+        if family in options.families:
+            matcher = PatternMatcherPass(f"fusedops_{family}")
+            for anchor, pattern in patterns.items():
+                register = register_graph_pattern(CallFunctionVarArgs(anchor, users=MULTIPLE), pass_dict=matcher)
+                register(partial(attempt, family, pattern))
+            matcher.apply(module)
+            if family in LEFTOVERS:
+                report.skipped += [near_miss(family, each) for each in LEFTOVERS[family](module.graph, reported)]
+    refresh_aliases(module.graph)
+    return report
+
+
+def _join(module: GraphModule, joins: list[Join], options: Options) -> None:
+    editor = Editor(module.graph)
+    for join in joins:
+        if join.family in options.families and (join.in_training or not editor.trains):
+            editor.join(join.anchors, join.pattern)
+    refresh_aliases(module.graph)
+
+
+def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
+    graph = copy.modules[0].graph
+    try:
+        require(
+            not copy.is_broken_off,
+            "it ends at a graph break, and what follows may read padded rows",
+            "fullgraph=True shows where; under DDP, set torch._dynamo.config.optimize_ddp = False",
+        )
+        require(not copy.checkpoints, "its layers are checkpointed", "turn gradient checkpointing off")
+        with Edit(Editor(graph)) as edit:
+            report.packed = skip_padding(edit, graph)
+        refresh_aliases(graph)
+    except Refusal as refusal:
+        report.skipped.append(near_miss(PADDING, refusal))

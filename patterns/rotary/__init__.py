@@ -1,0 +1,1 @@
+"""Rotary's matcher, and the joins that make a rotary op."""

@@ -1,0 +1,54 @@
+"""What looks like rotary embedding, though no pattern took it for that. The report names each."""
+
+import operator
+from collections.abc import Container, Iterator
+
+from torch.fx import Graph, Node
+
+from fusedops.patterns.graph.nodes import CASTS, PERMUTATIONS, RESHAPES, aten, calls, first, hint, is_tensor, value
+from fusedops.refusal import Refusal
+
+REACH = 16  # steps from a product back to what it rotates
+CUTS = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
+CHANNEL_MOVES = (*CUTS, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.matmul)
+LAYOUTS = (*RESHAPES, *PERMUTATIONS, aten.squeeze, aten.unsqueeze, aten.contiguous, aten.clone)
+MOVES = (*CHANNEL_MOVES, *CASTS, *LAYOUTS, aten.cat, aten.stack, aten.neg, operator.getitem)
+
+
+def unfused_rotary(graph: Graph, reported: Container[Node]) -> Iterator[Refusal]:
+    """One for each tensor whose channels are mixed with each other by tables."""
+    rotated: set[Node] = set()
+    for node in graph.nodes:
+        if calls(node, aten.mul) and any(calls(_before_reshapes(x), aten.view_as_complex) for x in node.args):
+            yield Refusal("it turns pairs by a complex product, a spelling that we do not recognise", at=node)
+        elif calls(node, aten.add, aten.sub) and all(calls(term, aten.mul) for term in node.args):
+            left, right = (_moved_from(term) for term in node.args)  # type: ignore[arg-type]
+            common = left & right
+            crosses = any(calls(step, *CHANNEL_MOVES) for step in left ^ right)
+            if common and crosses and max(common) not in rotated:
+                rotated.add(max(common))
+                if not any(step in reported for step in (*left, *right, *node.users)):
+                    yield Refusal("it turns pairs of channels in a spelling that we do not recognise", at=node)
+
+
+def _before_reshapes(argument: object) -> object:
+    while calls(argument, *RESHAPES, *PERMUTATIONS):
+        argument = first(argument)
+    return argument
+
+
+def _moved_from(product: Node) -> set[Node]:
+    """The larger of two tensors that are multiplied, and all that its elements were moved from."""
+    if not all(map(is_tensor, product.args)):
+        return set()
+    sizes = [hint(value(x).numel()) for x in product.all_input_nodes]
+    found = frontier = {x for x, size in zip(product.all_input_nodes, sizes, strict=True) if size == max(sizes)}
+    for _ in range(REACH):
+        moves = (node for node in frontier if calls(node, *MOVES))
+        frontier = {x for node in moves for x in _moved_inputs(node)}
+        found = found | frontier
+    return found
+
+
+def _moved_inputs(move: Node) -> list[Node]:
+    return move.all_input_nodes if calls(move, aten.cat, aten.stack) else move.all_input_nodes[:1]

@@ -1,0 +1,1 @@
+"""What only a graph with gradients or dropout needs."""
