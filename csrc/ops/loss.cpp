@@ -1,4 +1,4 @@
-// The kernel under the cross entropy of fusedops/ops/loss.py.
+// The kernel under the cross entropy of fusedops/ops/loss/.
 #include "cpu/kernels.h"
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/launch.h"

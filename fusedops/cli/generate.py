@@ -36,8 +36,8 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
     for backend in ("inductor", "fusedops"):
         config: Any = CompileConfig(backend=backend)
         compile_on_every_device(config)
-        twin = copy.copy(model)  # a model keeps one compiled step, and the twin shares its weights
-        runs[backend] = partial(twin.generate, **greedy, cache_implementation="static", compile_config=config)
+        own = copy.copy(model)  # a model keeps one compiled step, and this copy shares its weights
+        runs[backend] = partial(own.generate, **greedy, cache_implementation="static", compile_config=config)
         with progress(f"Compiling with {LABELS[backend]}"):
             tokens[backend] = runs[backend]()
     with progress("Timing"):

@@ -22,11 +22,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Arrives at this barrier's twin in another block of the cluster.
+  // Arrives at the same barrier in another block of the cluster.
   FUSEDOPS_INLINE void arrive_in_block(int rank) {
     asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
         "r"(rank)
         : "memory");
   }

@@ -18,7 +18,7 @@ FUSEDOPS_INLINE void wait_for_cluster_to_start() {
   if constexpr (kArch >= 90) asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// The twin of some shared memory in another block.
+// The same shared memory in another block.
 template <class T>
 FUSEDOPS_INLINE T* in_block(T* own, int rank) {
   if constexpr (kArch >= 90) asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
