@@ -34,15 +34,16 @@ class Result:
 
     @property
     def accurate(self) -> bool:
+        """Whether each setting of ours that was asked for ran, within the allowed error."""
         ours = [error for name, error in self.errors.items() if is_ours(name)]
         failed = any(map(is_ours, self.notes.get("failed", ())))
-        return bool(ours) and not failed and all(error <= self.allowed_error for error in ours)
+        return not failed and all(error <= self.allowed_error for error in ours)
 
     @property
     def speedup(self) -> float | None:
         """Our best time over the fastest peer's that computes the same thing. A case that failed has none."""
         peers, ours = ([self.times[name] for name in self.errors if is_ours(name) == side] for side in (False, True))
-        return min(peers) / min(ours) if peers and self.accurate else None
+        return min(peers) / min(ours) if peers and ours and self.accurate else None
 
 
 def describe(results: Sequence[Result]) -> str:
@@ -67,7 +68,7 @@ def describe(results: Sequence[Result]) -> str:
                 *figures,
                 f"{result.speedup:.2f}x" if result.speedup else "",
                 "" if worst is None else f"{worst:.1e}",
-                "ok" if result.accurate else "FAILED",
+                "FAILED" if not result.accurate else "ok" if errors else "",
             )
         )
     lines = [table(rows)]

@@ -121,6 +121,12 @@ def test_a_failed_case_has_no_speed_up(ran):
     assert "FAILED" in alone and "not ready after 9 s" in alone and "3.00x, in 1 of 2 cases" in beside
 
 
+def test_peers_alone_are_no_failure():
+    result = Result("models", "bert", "ms", {"eager": 3.0, "inductor": 2.0}, {"eager": 0.0, "inductor": 0.0}, 0.1)
+    assert result.accurate and result.speedup is None
+    assert describe([result]).splitlines()[1].split() == ["bert", "3.00", "2.00"]
+
+
 def test_each_bar_is_over_the_fastest_comparable_setting():
     times = {"eager": 9, "inductor": 6, "reduce-overhead": 3, "fusedops": 4, "fusedops-reduce-overhead": 1}
     bars = list(chart.speedups({"case": "bert", "times": times | {"flex-reduce-overhead": 5}}))
