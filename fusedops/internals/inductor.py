@@ -30,7 +30,8 @@ __all__ = [
     "register_graph_pattern",
 ]
 
-REGION_BUDGET = "_region_activation_memory_budget"  # a key in a node's meta["custom"]. Before it came "memory_budget".
+# A key in a node's meta["custom"], in torch 2.16. Up to 2.13 a region's budget is in meta["memory_budget"].
+REGION_BUDGET = "_region_activation_memory_budget"
 
 
 def settings_of(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ no_saved_tensor_hooks = _disable_saved_tensors_hooks_during_tracing
 
 
 def is_dynamos_own(error: Exception) -> bool:
-    """Dynamo steers itself with exceptions, which must reach it."""
+    """Whether this is one of the exceptions that Dynamo uses for control flow, which must reach it."""
     return type(error).__module__ == torch._dynamo.exc.__name__
 
 

@@ -47,12 +47,12 @@ class Affine:
 
 
 def _is_settled(argument: object) -> bool:
-    """What a node computes says nothing about a tensor that is written afterwards."""
+    """Whether the node keeps the value that it computed. One that is written in place later does not."""
     return is_tensor(argument) and not is_written(argument)
 
 
 def affine(argument: Any) -> Affine | None:
-    @cache  # a value may have many paths to it
+    @cache  # the same node may be reached along many paths
     def of(each: Any) -> Affine | None:
         return Affine(each) if isinstance(each, int) else _affine(each, of)
 

@@ -124,7 +124,7 @@ def _is_returned(node: Node) -> bool:
 
 
 def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
-    """Where some steps have [batch, heads] and others [batch * heads], this splits an operand of the latter."""
+    """Gives a function that reshapes an operand from [batch * heads] to [batch, heads], where a graph uses both."""
     shapes = [value(step).shape for step in steps]
     widest = max(shapes, key=len)
     mixed = {len(shape) for shape in shapes} == {3, 4}
@@ -153,7 +153,7 @@ def _check_limits(q: Node, v: Node, dtype: torch.dtype) -> None:
 
 
 def _unrepeated(node: Node) -> Node:
-    """K or V before each head was repeated for its group of query heads."""
+    """K or V before GQA repeated each head for its group of query heads."""
     if calls(node, aten.repeat_interleave) and isinstance(node.args[1], int) and arguments(node)["dim"] in (1, -3):
         return first(node)
     spread = first(node) if calls(node, *RESHAPES) else None
@@ -219,7 +219,10 @@ def _attend(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dt
 
 
 def _outweighed(edit: Edit, bias: Node) -> list[tuple[Node, bool]]:
-    """A decoding step's additive mask comes from outside the graph. This hides the keys that it leaves no weight."""
+    """Hides the keys whose bias lies so far below their row's largest that their weight is zero.
+
+    A decoding step's additive mask is an input of the graph, so only its values can say which keys to skip.
+    """
     if hint(value(bias).shape[1]) > 1:  # a position bias
         return []
     gap = HALF_GAP if value(bias).dtype == torch.float16 else -LOW_ADDEND
@@ -235,7 +238,7 @@ def _unexpanded(node: Node) -> Node:
 
 
 def _as_bias(edit: Edit, node: Node, rank: int) -> Node:
-    """In training an input is saved as it came. Autograd would not notice its caller write to a view of it."""
+    """In training a graph input is passed unchanged: if we saved a view, autograd would miss a later write to it."""
     source = _unexpanded(node)
     if edit.trains and source.op == "placeholder" and value(source).dim() in (1, 2, 3 if rank == 4 else 2):
         return source

@@ -37,10 +37,10 @@ from fusedops.patterns.graph.nodes import (
 from fusedops.refusal import NoMatch, require
 
 MAX_STEPS = 12
-# A fill from here down leaves a key no weight. An added one must also round any score away, or a row with every key
-# hidden would still follow its scores.
+# A fill of LOW_FILL or less gives a key no weight. A fill that is added must be at most LOW_ADDEND, so that the sum
+# rounds to the fill itself. Otherwise the softmax of a row whose keys are all hidden would still depend on its scores.
 LOW_FILL, LOW_ADDEND = -1e9, -1e30
-LEAST_LATE_SCALE = 0.01  # a fill that is scaled by no less still hides
+LEAST_LATE_SCALE = 0.01  # scaled by at least this, a fill still gives a key no weight
 MOVES = (*RESHAPES, *PERMUTATIONS, aten.unsqueeze, aten.expand, aten.slice)
 
 
@@ -52,7 +52,7 @@ class Hiding:
     truth: bool
     fill: float
     addend: Node | None = None  # the additive mask that says the same, if the graph has one
-    kept: Node | None = None  # what that adds to the visible scores
+    kept: Node | None = None  # what that mask adds to the visible scores
 
 
 @dataclass
@@ -60,8 +60,8 @@ class Scores:
     edit: Edit
     scale: float | None = 1.0
     softcap: float = 0.0
-    query_scalings: list[tuple[Any, Node]] = field(default_factory=list)  # ops with tensors that q can take instead
-    steps: list[Node | Hiding] = field(default_factory=list)  # a node is a bias
+    query_scalings: list[tuple[Any, Node]] = field(default_factory=list)  # scalings by a tensor, applied to q instead
+    steps: list[Node | Hiding] = field(default_factory=list)  # in order; a Node is a bias that is added
     empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
     visibility: Visibility = field(default_factory=Visibility)
     dropout: float = 0.0
@@ -98,9 +98,10 @@ class Scores:
         ]
 
     def settle(self) -> list[Node]:
-        """Moves what it can into `visibility`, and returns the rest as biases.
+        """Moves the masks that only hide keys into `visibility`, and returns the other steps as biases.
 
-        A finite fill hides only by itself. Beside another mask, which may be as low, it is a number.
+        A finite fill counts as hiding only if it is the sole mask. Another mask may be just as low, so beside one the
+        fill stays a bias.
         """
         hidings = [step for step in self.steps if isinstance(step, Hiding)]
         moderate = all(isinstance(step, Hiding) or is_moderate(step) for step in self.steps)
@@ -138,18 +139,18 @@ class Scores:
         return not has_every_row
 
     def _skip_tiles(self, hiding: Hiding) -> None:
-        """Beside the fill as a bias: the rows that have a key need only those."""
+        """Where the fill stays a bias, hidden keys can still be skipped, except in rows that see no key at all."""
         once = self.edit.emit_once
         shown = hiding.mask if hiding.truth else once(aten.logical_not.default, hiding.mask)
         empty = once(aten.logical_not.default, once(aten.any.dim, shown, -1, True))
         self.visibility.terms.append((once(aten.logical_or.default, shown, empty), True))
-        self.empty_row = 0.0  # none is left
+        self.empty_row = 0.0  # never used, since every row now sees a key
 
     def _wide(self, node: Node) -> Node:
         return node if value(node).dtype == torch.float32 else self.edit.emit_once(aten.to.dtype, node, torch.float32)
 
     def _filled(self, biases: list[Node], hiding: Hiding) -> Node:
-        """The one bias that stands for these and the fill after them."""
+        """Sums the biases and applies the fill to that sum, which gives one bias."""
         require(hiding.fill <= LOW_ADDEND, "it fills with a finite value beside another mask", "fill with -inf")
         passes_none = hiding.fill == -math.inf or not self.edit.trains
         require(
@@ -202,7 +203,7 @@ def is_moderate(argument: Any) -> bool:
 
 
 def _choice(node: Node) -> tuple[Any, Hiding] | None:
-    """What a `masked_fill` or `where` keeps, and how it hides the rest."""
+    """Reads a `masked_fill` or `where` as the value that it keeps and the `Hiding` of the rest."""
     options: list[tuple[Any, Any, bool, Any]] = []
     if calls(node, aten.masked_fill):
         options = [(node.args[0], node.args[1], False, node.args[2])]
@@ -217,7 +218,7 @@ def _choice(node: Node) -> tuple[Any, Hiding] | None:
 
 
 def _is_row_maximum(node: Any, scores: Node) -> bool:
-    """Which the softmax takes away in any case."""
+    """Whether the node is each row's largest score. Subtracting that does not change a softmax."""
     node = first(node) if calls(node, aten.detach) else node
     if calls(node, operator.getitem) and node.args[1] == 0 and calls(first(node), aten.max):
         node = first(node)
@@ -283,7 +284,7 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
         if value(node).dtype.itemsize <= value(before).dtype.itemsize and value(node).dtype != value(before).dtype:
             reason = "its scores are narrowed after a mask or a bias, which can turn a finite fill into -inf"
             require(all(map(is_moderate, scores.steps)), reason)
-        is_early = not scores.steps and inside_tanh is None  # then q can take a factor that may change
+        is_early = not scores.steps and inside_tanh is None  # so a factor that may change can scale q instead
         with assuming_only_settings(head_size, once=is_early):
             constant = number(other) if calls(node, aten.mul, aten.div) else None
         if calls(node, aten.tanh):

@@ -33,7 +33,7 @@ def _restore_aliasing(node: Node) -> None:
 
 
 def _close_foreign_parts(graph: Graph) -> None:
-    """Marks them as the retrace marks what it carries over, and puts their values aside."""
+    """Marks calls on subclasses and inside torch.func as opaque, as the retrace does, and sets their values aside."""
     for region in transforms(graph):
         for node in region:
             node.meta |= {"opaque": effect_of(region), "transformed": True}

@@ -19,7 +19,7 @@ IN_PLACE = (
 
 
 def name_of(node: Node) -> str:
-    """Of the function, method or op that a node calls."""
+    """The name of the function, method or op that a node calls."""
     return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
 
 
@@ -33,7 +33,7 @@ def has_foreign(values: Any) -> bool:
 
 
 def writes(node: Node) -> bool:
-    """By torch's naming, which a subclass keeps."""
+    """Whether the call writes in place. Its name says so, by torch's convention, which a subclass keeps too."""
     name = name_of(node)
     by_name = (name.endswith("_") and not name.endswith("__")) or name.strip("_") in (op.__name__ for op in IN_PLACE)
     return node.op.startswith("call_") and (by_name or bool(node.kwargs.get("inplace")) or "out" in node.kwargs)

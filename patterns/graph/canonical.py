@@ -79,7 +79,7 @@ def _name_the_type(node: Node) -> None:
 
 
 def _name_the_shape(node: Node, holders: dict[Any, Node]) -> None:
-    """And so would `x.view_as(y)`."""
+    """`x.view_as(y)` would count as a reader of y."""
     if node.target in SHAPED_AS and not node.kwargs:
         sizes = [size if isinstance(size, int) else holders.get(size.node.expr, node) for size in value(node).shape]
         if all(isinstance(size, int) or size < node for size in sizes):

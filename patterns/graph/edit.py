@@ -117,7 +117,7 @@ class Edit:
         return all(node.meta.get(mode) == self._last.meta.get(mode) for mode in MODES)
 
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """For ops that autocast leaves alone."""
+        """Adds a call to the graph. The op must be one that autocast leaves alone."""
         return self._emit(target, args, kwargs, {})
 
     def emit_as(self, node: Node, *args: Any, **kwargs: Any) -> Node:
@@ -162,7 +162,7 @@ class Edit:
         return self._editor.shared[key]
 
     def cast(self, node: Any, dtype: torch.dtype) -> Any:
-        """Passes None through."""
+        """The node in this type. None stays None."""
         return node if node is None or value(node).dtype == dtype else self.emit(aten.to.dtype, node, dtype)
 
     def vector(self, node: Node | None) -> Node | None:
@@ -220,7 +220,7 @@ class Edit:
         erase_unused(self._editor.graph)
 
     def erase(self, nodes: Iterable[Node]) -> None:
-        """With all that only they needed."""
+        """Erases the nodes, and all that only they needed."""
         for node in sorted(dying_with(nodes), reverse=True):
             node.graph.erase_node(node)
 
@@ -247,7 +247,10 @@ class Edit:
         )
 
     def _saves_a_written_input(self) -> bool:
-        """A copy would not help there: Inductor drops it, and saves the input itself."""
+        """Whether our backward would save a graph input that is written later.
+
+        Saving a copy would not help: Inductor drops the copy, and saves the input itself.
+        """
         fused = filter(is_ours, self._emitted)
         written = (
             operand
@@ -262,7 +265,7 @@ class Edit:
         return self._editor.writes.between(node, self._last, self._editor.graph.output_node())
 
     def _reads_changed_memory(self, results: Iterable[Node]) -> bool:
-        """The new nodes read everything at the end of the match, where the old ones read it along the way."""
+        """Whether an input is written during the match. The new nodes read it at the end, so they would see that."""
         writes = self._editor.writes
         return bool(writes) and any(
             writes.between(tensor, node, self._last)

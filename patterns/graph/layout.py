@@ -51,7 +51,7 @@ def evaluate(
 
 
 def same_layout(a: Any, b: Any) -> bool:
-    """For two results of one shape, or two lists of them."""
+    """Whether two results of one shape, or two lists of them, have the same strides."""
     return all(
         statically_known_true(size == 1) or statically_known_true(ours == theirs)
         for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True)
@@ -82,7 +82,7 @@ def follow_layout(node: Node, result: Tensor) -> dict[Node, Any] | None:
 
 
 def _rerun(node: Node, changed: Mapping[Node, Any]) -> Any:
-    """None where the graph's meaning depends on the strides, or might."""
+    """The node's result under the new strides, or None if its meaning might depend on them."""
     # Another library's kernel may count on a `contiguous()` that did nothing, and so was dropped.
     transparent = getattr(node.target, "namespace", "") in ("aten", "fusedops") or node.target is operator.getitem
     # Whether a reshape is a view or a copy depends on the strides, and matters once either end is written.
@@ -113,6 +113,6 @@ def _may_alias(node: Node) -> bool:
 
 
 def axis_order(tensor: Tensor) -> list[int]:
-    """From the slowest axis in memory to the fastest."""
+    """The axes, from the largest stride to the smallest."""
     strides = [stride if isinstance(stride, int) else stride.node.hint or 2**62 for stride in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])

@@ -66,7 +66,7 @@ def _keep(draw: Node) -> None:
 
 
 def _results(draw: Node) -> Iterator[Node]:
-    """Copies, which Inductor drops later. The partitioner cannot be told to save a tuple, or an item of one."""
+    """Copies each result, since the partitioner cannot be told to save a tuple or its items. Inductor drops them."""
     for item in list(draw.users):
         if is_tensor(item):
             readers = list(item.users)

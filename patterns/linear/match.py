@@ -151,7 +151,7 @@ def _sibling(gate: Projection, node: object) -> Projection | None:
 
 
 def is_aligned(projection: Projection) -> bool:
-    """Other products are left to Inductor, which may pad them."""
+    """Whether the widths suit vector loads. Other products are left to Inductor, which may pad them."""
     return all(isinstance(size, int) and size % native.VECTOR_ELEMENTS == 0 for size in value(projection.weight).shape)
 
 

@@ -31,12 +31,12 @@ from fusedops.refusal import expect
 # Where our own products beat the library's.
 FEW_ROWS = {"cuda": range(1, native.MAX_FEW_ROWS + 1), "cpu": range(native.MIN_SHORT_ROWS, native.MAX_SHORT_ROWS + 1)}
 SMALL_RESULT = 1 << 20  # elements; up to that, the library's time on the host outweighs its product
-LARGE_WEIGHT = 1 << 16  # elements; below that, a faster product on the CPU is lost in the rest
+LARGE_WEIGHT = 1 << 16  # elements; below that, a faster product on the CPU saves no time that shows
 LAYER = ("x", "weight", "bias", "activation", "up_weight", "up_bias")
 
 
 def _count(sizes: Sequence[Any]) -> int:
-    """Dynamic sizes count as they are now, and packed rows as none. The ops are right for any number."""
+    """The product of the sizes in this call, or 0 with packed rows. It only chooses a kernel, so it needs no guard."""
     return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in sizes)
 
 
@@ -106,7 +106,7 @@ def take_short_product(edit: Edit, product: Node) -> None:
 
 
 def take_long_product(edit: Edit, product: Node) -> None:
-    """Where the CPU's library is slow. With a few rows the weights' bytes set the time, whoever multiplies."""
+    """Takes a large fp32 linear on CPUs where BLAS is slow. With a few rows memory sets the time, so BLAS stays."""
     result = value(product)
     expect(result.is_cpu and result.dtype == torch.float32 and native.cpu_takes_long_products())
     expect(
@@ -118,7 +118,7 @@ def take_long_product(edit: Edit, product: Node) -> None:
 
 
 def folds_norms(x: Node) -> bool:
-    """Only a GPU gains by saving a launch."""
+    """Whether the linear kernel should normalise x itself. That saves a launch, so only a GPU gains."""
     return value(x).is_cuda and _runs_on_our_products(x) and has_few_rows(x)
 
 

@@ -16,13 +16,13 @@ def join_norm(edit: Edit, norm: Node) -> None:
     """_norm(linear(x, weight, bias), residual)  ->  _linear_norm(x, weight, bias, residual), and so for _add_norm"""
     call, keeps_total = NormCall.of(norm), calls(norm, AddNormCall.op)
     call.require_only("x", "residual", "weight", "bias", "eps", "centered", "dtype", "weight_offset")
-    expect(not (config.freezing or config.max_autotune or config.max_autotune_gemm))  # they choose the product
+    expect(not (config.freezing or config.max_autotune or config.max_autotune_gemm))  # Inductor tunes the product
     terms = call.x, expect(call.residual)
     layers = {term: _projection(term) for term in terms}
     residual, added = sorted(terms, key=lambda term: (bool(layers[term]), term))
     layer = expect(layers[added])
     expect(is_aligned(layer) and added is not residual)
-    expect(not (config.triton.cudagraphs and is_small(added)))  # only the host would gain
+    expect(not (config.triton.cudagraphs and is_small(added)))  # a CUDA graph saves the host's time already
     results = results_of(norm) if keeps_total else [(0, norm)]
     dtype = value(layer.product).dtype
     expect(all(value(node).dtype == dtype for node in (residual, *(node for _, node in results))))
@@ -49,7 +49,7 @@ def join_norm(edit: Edit, norm: Node) -> None:
 
 
 def _projection(node: Node) -> Projection | None:
-    """An earlier join may have taken the product already."""
+    """The linear behind the node, which is ATen's or, after an earlier join, ours."""
     if not calls(node, LinearCall.op):
         return projection_behind(node) if _is_whole(node) else None
     call = LinearCall.of(node)
@@ -57,5 +57,5 @@ def _projection(node: Node) -> Projection | None:
 
 
 def _is_whole(node: Node) -> bool:
-    """Reading a slice's bounds would fix a dynamic size for nothing."""
+    """Whether the node is a whole product rather than a slice, whose bounds would need a guard to be read."""
     return _is_whole(first(node)) if calls(node, *RESHAPES) else calls(node, *PRODUCTS, aten.add)

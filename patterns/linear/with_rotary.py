@@ -38,7 +38,7 @@ LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3:
 
 
 def has_rotary_epilogue(x: Node) -> bool:
-    """Few rows have a kernel of their own, and their rotary may write a cache."""
+    """Not with few rows: those have a kernel of their own, and their rotary may write a cache."""
     return runs_on_hopper(x) and not has_few_rows(x)
 
 
@@ -72,7 +72,7 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     expect(k_whole is q_whole or (q_whole.shape[-1], k_whole.shape[-1]) == (q_heads * dim, k_heads * dim))
     expect(same_shape([value(cos).shape[order[-2]]], [1]) and not storages(product) & (storages(cos) | storages(sin)))
 
-    # Whatever else reads the product must do so later, and only the columns that are not turned.
+    # Whatever else reads the product must do so later, and only the columns that are not rotated.
     ends = {storages(q).pop(): (q_heads * dim, q_whole), storages(k).pop(): (k_start + k_heads * dim, k_whole)}
     kept = [view for view in views if view.users.keys() - {*views, rotary}]
     expect(product.users.keys() <= set(views))
@@ -117,7 +117,7 @@ def _product_behind(node: Node) -> Node:
 
 
 def _views_before(node: Node, end: Node) -> Iterator[Node]:
-    """With the pieces of a split, wherever they are picked out."""
+    """The views of the product that come before the rotary, and every piece of a split among them."""
     for user in node.users:
         if _is_view(user) and first(user) is node and (user < end or user.target is operator.getitem):
             yield user

@@ -60,7 +60,7 @@ ALONG_DIM = (
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:
-    """Of an op with several results, the first one's."""
+    """The node's shape, or with several results the first one's."""
     return tuple(next(leaf for leaf in tree_leaves(node.meta["val"]) if isinstance(leaf, Tensor)).shape)
 
 
@@ -97,7 +97,7 @@ def sole_piece(node: Node) -> Node | None:
 
 
 def links(node: Node) -> dict[Node, dict[int, int]] | None:
-    """For each operand with rows: along which axes the op is independent, as the result's axis to the operand's."""
+    """For each operand with rows, maps the result's axes to its own, for the axes along which nothing is mixed."""
     if not is_pure(node) or not has_tensors(node) or node.meta.get("unbacked_bindings"):
         return None
     if calls(node, *CASTS) and value(node).device != value(first(node)).device:
@@ -183,14 +183,14 @@ class Batch:
         return {operand: tuple(link[axis] for axis in axes) for operand, link in found.items()}
 
     def result_axes(self, node: Node, operand: Node, axes: Axes) -> Axes | None:
-        """The other way round."""
+        """The inverse of `operand_axes`: where the result has an operand's tokens."""
         if calls(node, *REGROUPINGS):
             return self._regrouped(axes, shape_of(operand), shape_of(node))
         back = {source: axis for axis, source in (links(node) or {}).get(operand, {}).items()}
         return tuple(back[axis] for axis in axes) if all(axis in back for axis in axes) else None
 
     def _regrouped(self, axes: Axes, old: tuple[Any, ...], new: tuple[Any, ...]) -> Axes | None:
-        """A reshape keeps, for each index, how many elements one step of it passes."""
+        """The token axes after a reshape: those with the same size, and the same stride in a dense tensor."""
 
         def find(size: Any, step: Any) -> list[int]:
             fitting = (axis for axis in range(-len(new), 0) if is_equal(new[axis], size))

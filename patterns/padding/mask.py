@@ -163,7 +163,7 @@ def find_padding(graph: Graph) -> dict[Node, KeyMask]:
 
 
 def band_under_finite_fills(masks: Mapping[Node, KeyMask]) -> Band | None:
-    """A row needs no padded key if it has a real one within this band. None if no row ever needs one."""
+    """The band in which a query must have a real key, or it reads padded ones. None if no fill is finite."""
     finite = {node: mask for node, mask in masks.items() if mask.is_finite}
     narrowest = Visibility()
     for node, mask in finite.items():

@@ -25,7 +25,7 @@ def attends_to_itself(attention: AttentionCall, batch: Batch) -> bool:
         shared = marks >= {"q", "k"}
         if not batch.spans(node, axes):
             continue
-        # Two pieces of [2, batch, length, ...] may well be two texts.
+        # Two slices of one [2, batch, length, ...] tensor may hold two different texts.
         if shared and is_tensor(node) and not ("piece" in marks and _has_outer_axes(node, axes)):
             met = True
             continue

@@ -50,12 +50,12 @@ class Packer:
         self.edit, self.reach, self.rows, self.padding = edit, reach, rows, reach.padding
         self.twins: dict[tuple[Node, Axes], Node] = {}
         self.axes: dict[Node, set[Axes]] = defaultdict(set)  # of the nodes that are computed on packed rows
-        self.from_input: set[Node] = set()  # twinned all the way back to a graph input that has a row a token
-        self.states: set[Node] = set()  # and of those, the ones that have met a weight: hidden states, keys and values
+        self.from_input: set[Node] = set()  # those that are packed all the way back to a per-token graph input
+        self.states: set[Node] = set()  # of those, the ones that depend on a weight, such as hidden states
         self.spread: dict[Node, Node] = {}
 
     def twin(self, node: Node, axes: Axes) -> Node:
-        """Before the first attention this works backwards, so that the gather comes as early as it can."""
+        """The node's packed twin. It packs the operands first, so that the gather comes as early as it can."""
         if is_written(node):
             return self.rows.gather(node, axes)
         pending = [(node, axes)]
@@ -109,7 +109,7 @@ class Packer:
         batch = self.reach.batch
         if node not in self.reach.packed:
             movable = node.op == "call_function" and not is_written(*node.all_input_nodes) and has_tensors(node)
-            movable = movable and not has_dropout(node)  # the padded one may stay, and the two masks would differ
+            movable = movable and not has_dropout(node)  # a twin would draw another dropout mask
             movable = movable and node not in self.reach.readers  # its operands have their tokens along other axes
             if not movable or not batch.spans(node, axes) or not self.edit.has_modes_of(node):
                 return None

@@ -34,7 +34,7 @@ HARMLESS = (
 
 @dataclass(frozen=True)
 class Pick:
-    """A padded tensor whose elements are each right if their token is kept."""
+    """Rows that were picked from a padded tensor. Each is right if the token that it came from is kept."""
 
     numbers: Node  # of those tokens. It has the tensor's rank, and size 1 along the axes within a row.
     share: float = 1.0  # of the batch's tokens, in this call

@@ -43,7 +43,7 @@ MOST_PICKED = 0.5  # the share of the tokens that one reader may ask for. Beyond
 
 class Reach:
     def __init__(self, edit: Edit, batch: Batch, padding: Flags, attentions: Collection[Node]) -> None:
-        """The attentions are in order."""
+        """The attentions must be in the graph's order."""
         self.edit, self.batch, self.padding, self.attentions = edit, batch, padding, attentions
         self.packed: dict[Node, Axes] = {}  # these run on packed rows
         self.readers: dict[Node, None] = {}  # these read one of them, padded again

@@ -21,7 +21,7 @@ from fusedops.patterns.padding.needs import Needs
 
 class KeptRows:
     def __init__(self, edit: Edit, needs: Needs, band: Band | None) -> None:
-        """`band` is where a row must have a real key, or else it reads every row of its sample."""
+        """Under a finite fill, a query with no real key in `band` reads all of its sample, which is then kept whole."""
         self.edit, emit = edit, edit.emit
         self.samples, self.length = sizes = [needs.samples, needs.length]
         places = emit(aten.arange.default, self.length, device=needs.device)
@@ -71,7 +71,7 @@ class KeptRows:
         )
 
     def _number(self, kept: Node, places: Node) -> None:
-        """A skipped token shares the slot of the last kept one before it, which there always is."""
+        """Numbers the kept rows. A skipped token gets the number of the last kept one: a sample's first is kept."""
         emit, tokens = self.edit.emit, self.edit.size_op(operator.mul, self.samples, self.length)
         within = emit(aten.cumsum.default, kept, 1)
         ends = emit(aten.cumsum.default, emit(aten.select.int, within, 1, -1), 0)

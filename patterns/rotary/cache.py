@@ -51,7 +51,7 @@ def join_cache_update(edit: Edit, rotary: Node) -> None:
 
 
 def _updates_a_cache(node: Node) -> bool:
-    """Only a whole input will do: Inductor can lose the offset of a view that an op of ours writes."""
+    """The cache must be a whole graph input: Inductor can lose the offset of a view that an op of ours writes."""
     return (
         calls(node, aten.index_copy_)
         and first(node).op == "placeholder"

@@ -16,7 +16,7 @@ MOVES = (*CHANNEL_MOVES, *CASTS, *LAYOUTS, aten.cat, aten.stack, aten.neg, opera
 
 
 def unfused_rotary(graph: Graph, reported: Container[Node]) -> Iterator[Refusal]:
-    """One for each tensor whose channels are mixed with each other by tables."""
+    """A near miss for each tensor whose channels are mixed with each other by tables."""
     rotated: set[Node] = set()
     for node in graph.nodes:
         if calls(node, aten.mul) and any(calls(_before_reshapes(x), aten.view_as_complex) for x in node.args):

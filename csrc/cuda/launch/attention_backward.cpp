@@ -93,7 +93,7 @@ class Passes {
     return {variant, tile, true};
   }
 
-  // A warp owns 16 rows. It walks in steps as long as its registers allow, and then shared memory has its say.
+  // A warp owns 16 rows. Its steps are as long as both its registers and shared memory allow.
   Pass ampere(bool is_transposed, bool first, bool second) const {
     const int dim = padded_head_dim(problem_), row_bytes = dim * size_of(problem_.q.dtype);
     const bool roomy = problem_.q.dtype != Dtype::kFloat32 && dim * (first + second) <= 128;

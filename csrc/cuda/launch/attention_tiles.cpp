@@ -8,8 +8,9 @@
 
 namespace fusedops::cuda {
 
-// Hopper's kernel spends about 2 us on a piece of work however little it holds, where many small blocks share a
-// SM. They are the slower on long sequences, so packed ones must be short on average and none of them long.
+// Hopper's kernel spends about 2 us on a piece of work, however little that holds. The mma.sync kernel hides that cost,
+// since many small blocks share an SM, but is the slower on long sequences. So packed sequences count as short only if
+// they are so on average, and none of them is long.
 int short_side(const AttentionProblem& problem) {
   constexpr int kLongestPacked = 512;
   struct Limit {
@@ -25,7 +26,7 @@ int short_side(const AttentionProblem& problem) {
   return 0;
 }
 
-// The short form takes the largest score before scaling, which needs a positive scale and nothing else in between.
+// The softmax can fold the scale into its exponent only if the scale is positive, and no softcap or bias follows it.
 bool scales_first(const AttentionProblem& problem) {
   constexpr float kSmallestLateScale = 1e-20f;
   return problem.softcap != 0.f || has_bias(problem) || problem.q.dtype == Dtype::kFloat32 ||

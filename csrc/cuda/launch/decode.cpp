@@ -8,7 +8,7 @@ constexpr Kernel kMerge = {"attention/merge.cuh", "fusedops_attention_merge"};
 
 int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 64) * 64; }
 
-// As many as have room in the registers for a chunk of K and V, with two blocks on an SM.
+// The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM.
 int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
 
 struct Splits {

@@ -51,7 +51,7 @@ class Producer {
   }
 
  private:
-  // The first queries go before the keys, whose stage is free later.
+  // The first queries are loaded before the keys, whose stage becomes free later.
   FUSEDOPS_INLINE void feed(const WorkTile& work) {
     const AttentionProblem& problem = params_.common.common.problem;
     Steps steps(params_.common, work);

@@ -1,4 +1,5 @@
-// The heart of attention's backward, for one fragment: from q.k and d_out.v to the weights and the scores' gradient.
+// The arithmetic of attention's backward, for one fragment: from q.k and d_out.v to the weights and the scores'
+// gradient.
 //
 //   weights = exp(scores - log_sum)      d_scores = weights * (dropout(d_weights) - delta)
 //

@@ -61,7 +61,7 @@ class Round {
     }
   }
 
-  // These must leave beside the weights: every block waits for those at the same time, and would then wait again.
+  // Issued together with the loads of the weights. Otherwise every block would wait for memory twice in a row.
   FUSEDOPS_INLINE void load(Inputs& inputs, const Rows& x) const {
 #pragma unroll
     for (int i = 0; i < kSteps * kRowGroups; ++i) {
