@@ -173,7 +173,7 @@ def test_graph_breaks_lose_no_fusion_and_do_not_warn(inputs):
 
 
 def test_a_fault_in_the_rewrite_leaves_the_graph_whole(inputs, monkeypatch):
-    monkeypatch.setattr(patterns.linear, "activation_of", lambda _: 1 / 0)
+    monkeypatch.setattr("fusedops.patterns.linear.match.activation_of", lambda _: 1 / 0)
     with pytest.warns(patterns.driver.RewriteFailed, match="ZeroDivisionError"):
         assert ops_run(block, inputs) == set()
 

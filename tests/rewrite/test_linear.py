@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedops.ops.linear.calls import LinearCall
 from tests.rewrite.harness import check
 from tests.tensors import random
 
@@ -76,7 +77,8 @@ def test_products(inputs, name, dynamic):
     ],
 )
 def test_what_is_not_a_gate_stays_outside(inputs, function):
-    assert len(check(function, *inputs, linear=1).calls("_linear")[0].args) == 4
+    call = LinearCall.of(check(function, *inputs, linear=1).calls("_linear")[0])
+    assert call.has_only("x", "weight", "activation")
 
 
 def input_changed_on_the_way(x, w, b, u):

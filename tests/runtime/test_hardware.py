@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from fusedops import _native
-from fusedops.patterns.graph import edit
 from tests.runtime.nvrtc import library_path
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
@@ -113,7 +112,7 @@ fusedops.rms_norm(x, None)
 @torch.no_grad()
 def test_the_rewrite_leaves_what_the_card_cannot_run(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(edit, "card_of", lambda _: _native.Card.typical(75))
+    monkeypatch.setattr("fusedops.patterns.attention.match.card_of", lambda _: _native.Card.typical(75))
     attention, q = torch.nn.functional.scaled_dot_product_attention, torch.randn(1, 2, 9, 16)
     with warnings.catch_warnings(record=True) as caught:
         torch.testing.assert_close(

@@ -35,7 +35,8 @@ def check_step(run, model, single, inputs, own_inputs):
     dist.all_reduce(found["loss"].div_(2))
     assert_trains_like_eager(found, single, inputs)
     ran = [event.name for event in profile.events()]
-    assert [ran.count(f"fusedops::_{name}_backward") for name in ("attention", "linear_activation")] == [LAYERS, LAYERS]
+    assert ran.count("fusedops::_flash_attention_backward") == LAYERS
+    assert ran.count("fusedops::_linear_activation_backward") == LAYERS
     assert "fusedops::_norm_backward" in ran
 
 
