@@ -10,6 +10,7 @@
 #include "cuda/runtime/sources.h"
 #include "ops/allocation.h"
 #include "ops/limits.h"
+#include "ops/run.h"
 
 namespace py = pybind11;
 using namespace fusedops;
@@ -29,8 +30,7 @@ class AllocationError : public py::builtin_exception {
     std::vector<int64_t> bytes = failed_.sizes;
     bytes.push_back(failed_.element_bytes);
     try {
-      torch.attr("empty")(bytes, py::arg("dtype") = torch.attr("uint8"),
-                          py::arg("device") = failed_.gpu < 0 ? "cpu" : "cuda:" + std::to_string(failed_.gpu));
+      torch.attr("empty")(bytes, py::arg("dtype") = torch.attr("uint8"), py::arg("device") = failed_.device);
       PyErr_SetString(torch.attr("OutOfMemoryError").ptr(), what());
     } catch (py::error_already_set& error) {
       error.restore();
@@ -62,6 +62,18 @@ void add_limits(py::module_& module) {
   module.attr("SEEDS") = ops::kSeeds;
 }
 
+// A long run on the CPU still stops for Ctrl-C.
+void execute(const ops::Run& run, const std::vector<int64_t>& sizes, bool records_inputs) {
+  {
+    const py::gil_scoped_release unlocked;
+    run.execute(sizes, records_inputs, [] {
+      const py::gil_scoped_acquire locked;
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    });
+  }
+  ops::Run::drop_inputs();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -72,6 +84,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("source_digest") = std::string(kSourceDigest);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
   module.def("cpu_takes_long_products", cpu::takes_long_products);
+
+  py::class_<ops::Run>(module, "Run")
+      .def(py::init<const std::vector<ops::StepText>&, int, int, std::vector<int>>())
+      .def_static("has_op", &ops::Run::has_op)
+      .def("execute", &execute);
 
   py::class_<CacheState>(module, "CacheState")
       .def_readonly("directory", &CacheState::directory)

@@ -1,3 +1,5 @@
+from typing import Any
+
 source_digest: str
 
 # The kernels' limits. csrc/native.cpp names the constant behind each.
@@ -22,6 +24,12 @@ SEEDS: int
 
 def cpu_instruction_set() -> str: ...
 def cpu_takes_long_products() -> bool: ...
+
+class Run:
+    def __init__(self, steps: list[Any], inputs: int, slots: int, results: list[int], /) -> None: ...
+    @staticmethod
+    def has_op(name: str, /) -> bool: ...
+    def execute(self, sizes: list[int], records_inputs: bool, /) -> None: ...
 
 class CacheState:
     directory: str

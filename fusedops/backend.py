@@ -12,12 +12,13 @@ from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
 from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
-from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints
+from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints, edit_inductors_python
 from fusedops.internals.tracing import compiled_code, graph_break_reasons
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
 from fusedops.patterns.inductor import joint
+from fusedops.patterns.inductor.runs import form_runs
 from fusedops.patterns.training.finish import FUNCTIONS
 from fusedops.report import Report
 
@@ -85,6 +86,11 @@ class Compilation:
         joint.keep_random_draws(graph)
 
 
+def _form_runs_if_ours(code: str) -> str:
+    """A backward is compiled later, on its first call, but under the same settings."""
+    return form_runs(code) if isinstance(config.joint_custom_post_pass, Pass) else code
+
+
 class Backend(KernelScopes):
     """The object behind the `fusedops` entry point."""
 
@@ -140,6 +146,7 @@ class Backend(KernelScopes):
         if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
             steps.rewrite(module.graph)
             module.recompile()
+        edit_inductors_python(_form_runs_if_ours)
         compiled = run_inductor(settings)
         if steps.report and options.families:
             self._warn_once(module, steps.report, expects_a_model)

@@ -11,7 +11,7 @@ struct FailedAllocation {
   std::string op;
   std::vector<int64_t> sizes;
   int element_bytes;
-  int gpu;  // its index, or -1 for the CPU
+  std::string device;
 };
 
 // The stable interface turns every failure into one error code, but programs catch running out of memory by its type.

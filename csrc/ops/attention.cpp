@@ -5,18 +5,17 @@ namespace fusedops::ops {
 
 std::tuple<Tensor, OptionalTensor> attend(const char* op, const AttentionArguments& arguments) {
   Attention attention(op, arguments);
-  const OptionalTensor log_sums = arguments.with_lse ? attention.keep_log_sums() : OptionalTensor();
+  const OptionalTensor log_sums = arguments.with_lse ? attention.keep_log_sums() : Tensor();
   return {attention.run(), log_sums};
 }
 
 namespace {
 
-void flash_attention(StableIValue* stack, uint64_t, uint64_t) {
-  const auto arguments = AttentionArguments::take_from(stack);
-  torch::stable::detail::box_from_tuple(stack, attend(arguments.public_name(), arguments));
+std::tuple<Tensor, OptionalTensor> flash_attention(const AttentionArguments& arguments) {
+  return attend(arguments.public_name(), arguments);
 }
 
-void implement(Library& library) { library.impl("_flash_attention", flash_attention); }
+void implement(Library library) { library.add<flash_attention>("_flash_attention"); }
 
 }  // namespace
 

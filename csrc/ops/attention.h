@@ -42,12 +42,12 @@ class Attention {
   Tensor keep_log_sums() {
     const Operand log_sums = call_.empty(log_sums_shape(), ScalarType::Float);
     problem_.log_sums = heads_of(log_sums);
-    return *log_sums.tensor;
+    return log_sums;
   }
 
   Tensor run() {
     const Operand out = empty_like(q_);
-    if (out.sizes.elements() == 0) return *out.tensor;
+    if (out.sizes.elements() == 0) return out;
     read_inputs();
     problem_.out = heads_of(out);
 
@@ -59,7 +59,7 @@ class Attention {
     } else {
       run_on_cpu();
     }
-    return *out.tensor;
+    return out;
   }
 
  protected:

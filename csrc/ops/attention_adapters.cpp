@@ -85,7 +85,7 @@ struct Training<AttentionArguments(Parameters...)> {
   static std::tuple<Tensor, Tensor> forward(Parameters... values) {
     const AttentionArguments a = training(values...);
     const auto [out, log_sums] = attend(a.public_name(), a);
-    return {out, *log_sums};
+    return {out, log_sums};
   }
 
   static AttentionDerivatives backward(Tensor d_out, Tensor out, Tensor log_sums, bool for_biases, bool reproducible,
@@ -94,13 +94,13 @@ struct Training<AttentionArguments(Parameters...)> {
   }
 };
 
-void implement(Library& library) {
-  library.impl("attention", TORCH_BOX(&attention));
-  library.impl("attention_varlen", TORCH_BOX(&attention_varlen));
-  library.impl("_attention", TORCH_BOX(&planned));
-  library.impl("_packed_attention", TORCH_BOX(&packed));
-  library.impl("_attention_forward", TORCH_BOX(&Training<decltype(training)>::forward));
-  library.impl("_attention_backward", TORCH_BOX(&Training<decltype(training)>::backward));
+void implement(Library library) {
+  library.add<attention>("attention");
+  library.add<attention_varlen>("attention_varlen");
+  library.add<planned>("_attention");
+  library.add<packed>("_packed_attention");
+  library.add<Training<decltype(training)>::forward>("_attention_forward");
+  library.add<Training<decltype(training)>::backward>("_attention_backward");
 }
 
 }  // namespace

@@ -1,13 +1,13 @@
 // Every argument that attention can take. The op, its backward and each adapter fill in this one struct.
 #pragma once
 
-#include "ops/operand.h"
+#include "ops/entry.h"
 
 namespace fusedops::ops {
 
 struct AttentionArguments {
   // [batch, heads, tokens, dim], or [tokens, heads, dim] if they are packed.
-  OptionalTensor q, k, v;
+  Tensor q, k, v;
   std::optional<double> scale;
   double softcap = 0;
 
@@ -37,14 +37,9 @@ struct AttentionArguments {
   bool is_packed() const { return offsets || cu_seqlens_q; }
   const char* public_name() const { return is_packed() ? "attention_varlen" : "attention"; }
 
-  static AttentionArguments take_from(const StableIValue* stack) {
-    AttentionArguments arguments;
-    for (OptionalTensor* x : {&arguments.q, &arguments.k, &arguments.v})
-      *x = torch::stable::detail::to<Tensor>(*stack++);
-    arguments.each_option([&](const char*, auto& value) {
-      value = torch::stable::detail::to<std::remove_reference_t<decltype(value)>>(*stack++);
-    });
-    return arguments;
+  void take_from(Arguments& arguments) {
+    for (Tensor* x : {&q, &k, &v}) arguments.take(*x);
+    each_option([&](const char*, auto& value) { arguments.take(value); });
   }
 
   static std::string schema() {

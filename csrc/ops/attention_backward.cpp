@@ -18,13 +18,12 @@ class Backward : Attention {
     call_.require_on_device(log_sums);
     call_.require_shape(log_sums, log_sums_shape());
     call_.require(log_sums.dtype == Dtype::kFloat32, "log_sums must be float32");
-    if (!log_sums.tensor->is_contiguous() || !cuda::is_aligned(log_sums.strided(), 2))
-      log_sums = call_.dense_copy(log_sums);
+    if (!log_sums.is_contiguous() || !cuda::is_aligned(log_sums.strided(), 2)) log_sums = call_.dense_copy(log_sums);
 
     const Operand dq = empty_like(q_), dk = empty_like(k_), dv = empty_like(v_);
     const Operand d_scores =
         for_biases ? call_.zeros(scores(), ScalarType::Float) : call_.empty({0}, ScalarType::Float);
-    const AttentionDerivatives results = {*dq.tensor, *dk.tensor, *dv.tensor, *d_scores.tensor};
+    const AttentionDerivatives results = {dq, dk, dv, d_scores};
     const bool idle = q_.sizes.elements() == 0 || k_.sizes.elements() == 0;
     if (idle || (packed_ && !call_.on_gpu())) {  // the CPU's kernel never visits keys past the last offset
       for (const Operand* result : {&dq, &dk, &dv}) call_.clear(*result);
@@ -61,14 +60,12 @@ class Backward : Attention {
   }
 };
 
-void flash_attention_backward(StableIValue* stack, uint64_t, uint64_t) {
-  using torch::stable::detail::to;
-  const AttentionResults results = {to<Tensor>(stack[0]), to<Tensor>(stack[1]), to<Tensor>(stack[2]),
-                                    to<bool>(stack[3]), to<bool>(stack[4])};
-  torch::stable::detail::box_from_tuple(stack, attend_backward(results, AttentionArguments::take_from(stack + 5)));
+AttentionDerivatives flash_attention_backward(Tensor d_out, Tensor out, Tensor log_sums, bool for_biases,
+                                              bool reproducible, const AttentionArguments& arguments) {
+  return attend_backward({d_out, out, log_sums, for_biases, reproducible}, arguments);
 }
 
-void implement(Library& library) { library.impl("_flash_attention_backward", flash_attention_backward); }
+void implement(Library library) { library.add<flash_attention_backward>("_flash_attention_backward"); }
 
 }  // namespace
 

@@ -1,31 +1,25 @@
 #include "ops/call.h"
 
-#include "ops/allocation.h"
-
 namespace fusedops::ops {
 namespace {
 
 std::string device_name(const Operand& operand) {
-  if (operand.tensor->is_cuda()) return "cuda:" + std::to_string(operand.tensor->get_device_index());
-  return operand.tensor->is_cpu() ? "cpu" : "another device";
+  if (operand.device() >= 0) return "cuda:" + std::to_string(operand.device());
+  return operand.device() == kCpu ? "cpu" : "another device";
 }
-
-int32_t type_code(ScalarType type) { return torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)); }
 
 }  // namespace
 
-void (*on_failed_allocation)(const FailedAllocation&) = nullptr;
-
 Symbol torch_cuda_symbol(const char* name) { return {loaded_library("libtorch_cuda.so"), name}; }
 
-Call::Call(const char* op, const Operand& first, bool floating)
-    : op_(op), first_(first), on_gpu_(first.tensor->is_cuda()), device_(first.tensor->get_device_index()) {
+Call::Call(const char* op, const Operand& first, bool floating) : op_(op), first_(first), device_(first.device()) {
+  require(device_ != kOtherDevice, first.name, " is neither on the CPU nor on a CUDA device");
   if (floating) require_floating(first);
-  if (on_gpu_) card();  // refuses a GPU that we cannot run on, before anything is allocated
+  if (on_gpu()) card();  // refuses a GPU that we cannot run on, before anything is allocated
 }
 
 void Call::require_on_device(const Operand& operand) const {
-  if (!operand || (operand.tensor->is_cuda() == on_gpu_ && operand.tensor->get_device_index() == device_)) return;
+  if (!operand || operand.device() == device_) return;
   require(false, operand.name, " is on ", device_name(operand), ", but ", first_.name, " is on ", device_name(first_));
 }
 
@@ -44,19 +38,6 @@ void Call::require_like_first(const Operand& operand) const {
 
 void Call::require_shape(const Operand& operand, const Shape& shape) const {
   require(!operand || operand.sizes == shape, operand.name, " has shape ", operand.sizes, ", but must have ", shape);
-}
-
-Operand Call::empty(const Shape& sizes, const Shape& strides, ScalarType type) const {
-  AtenTensorHandle handle = nullptr;
-  const int32_t kind = on_gpu_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_code(type), kind, device_, &handle)) {
-    if (on_failed_allocation != nullptr) {
-      const int element_bytes = int(aoti_torch_dtype_element_size(type_code(type)));
-      on_failed_allocation({op_, {sizes.begin(), sizes.end()}, element_bytes, on_gpu_ ? device_ : -1});
-    }
-    throw std::runtime_error(std::string(op_) + ": out of memory");
-  }
-  return {"the result", Tensor(handle)};
 }
 
 Operand Call::zeros(const Shape& sizes, ScalarType type) const {

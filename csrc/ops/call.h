@@ -7,6 +7,7 @@
 
 #include "common/library.h"
 #include "cuda/runtime/stream.h"
+#include "ops/entry.h"
 #include "ops/operand.h"
 
 namespace fusedops::ops {
@@ -37,7 +38,9 @@ class Call {
     return int(size);
   }
 
-  Operand empty(const Shape& sizes, const Shape& strides, ScalarType type) const;
+  Operand empty(const Shape& sizes, const Shape& strides, ScalarType type) const {
+    return {"the result", Tensor::empty(op_, sizes, strides, type, device_)};
+  }
   Operand empty(const Shape& sizes, ScalarType type) const { return empty(sizes, sizes.dense_strides(), type); }
   Operand zeros(const Shape& sizes, ScalarType type) const;
   void clear(const Operand& operand) const;
@@ -45,7 +48,7 @@ class Call {
   Operand dense_copy(const Operand& source) const;
 
   // What an op gives for a result that it was not asked for.
-  Tensor or_nothing(const Operand& result) const { return *(result ? result : empty({0}, first_.type)).tensor; }
+  Tensor or_nothing(const Operand& result) const { return result ? result : empty({0}, first_.type); }
 
   // The value of an int32 tensor of one element. On a GPU this waits for the stream.
   int read(const Operand& scalar) const;
@@ -53,7 +56,7 @@ class Call {
   // All leading axes as rows. Replaces `operand` by a copy if its strides do not allow that.
   Rows rows(Operand& operand) const;
 
-  bool on_gpu() const { return on_gpu_; }
+  bool on_gpu() const { return device_ >= 0; }
   const cuda::Card& card() const { return cuda::Card::of_device(device_); }
   cuda::Stream stream() const;
 
@@ -73,7 +76,6 @@ class Call {
  private:
   const char* op_;
   const Operand& first_;
-  bool on_gpu_;
   int device_;
   mutable Operand workspace_;
 };
@@ -82,8 +84,3 @@ class Call {
 Symbol torch_cuda_symbol(const char* name);
 
 }  // namespace fusedops::ops
-
-// One function serves both devices: each op picks its kernel from its first tensor.
-#define FUSEDOPS_IMPLEMENT(implement)                                       \
-  STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { implement(library); } \
-  STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { implement(library); }

@@ -116,7 +116,7 @@ std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std:
   std::vector<Tensor> results;
   for (const Layer& layer : layers) {
     const int columns = call.bounded(layer.weight.size(0), "the number of outputs");
-    results.push_back(*call.empty(x.sizes.without_last().followed_by({columns}), x.type).tensor);
+    results.push_back(call.empty(x.sizes.without_last().followed_by({columns}), x.type));
   }
   return results;
 }
@@ -173,14 +173,6 @@ Operand as_matrix(const Call& call, Operand x) {
   if (x.rank() == 2) return x;
   const Index stride = call.rows(x).stride;
   return x.view({x.sizes.without_last().elements(), x.size(-1)}, {stride, 1});
-}
-
-std::string take_string(StringHandle handle) {
-  const char* characters = nullptr;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
-  const std::string text = characters;
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  return text;
 }
 
 Activation activation_named(const Call& call, const std::string& name) {

@@ -1,6 +1,8 @@
 // Running linear layers: on our own kernels where they take them, else as library products and one pass after.
 #pragma once
 
+#include <vector>
+
 #include "common/linear.h"
 #include "ops/call.h"
 
@@ -44,8 +46,6 @@ void run_epilogue(const Call& call, const EpilogueProblem& problem);
 Operand transposed(const Operand& matrix);
 Operand as_matrix(const Call& call, Operand x);
 
-// Taking a std::string through the stable interface leaks it, so the handle is read and freed here.
-std::string take_string(StringHandle handle);
 Activation activation_named(const Call& call, const std::string& name);
 
 }  // namespace fusedops::ops

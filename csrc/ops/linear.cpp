@@ -18,25 +18,22 @@ std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<
   return run_layers(call, x, std::move(layers), norm);
 }
 
-Tensor linear(Tensor x, Tensor weight, OptionalTensor bias, StringHandle activation, OptionalTensor residual) {
-  const std::string name = take_string(activation);
+Tensor linear(Tensor x, Tensor weight, OptionalTensor bias, const std::string& activation, OptionalTensor residual) {
   return check_and_run("linear", {"x", x}, {{{"weight", weight}, {"bias", bias}, {}, {}, {"residual", residual}}},
-                       name)[0];
+                       activation)[0];
 }
 
-Tensor gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, StringHandle activation) {
-  const std::string name = take_string(activation);
+Tensor gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, const std::string& activation) {
   return check_and_run("gated_linear", {"x", x}, {{{"gate_weight", gate_weight}, {}, {"up_weight", up_weight}, {}, {}}},
-                       name)[0];
+                       activation)[0];
 }
 
-Tensor general_linear(Tensor x, Tensor weight, OptionalTensor bias, StringHandle activation, OptionalTensor up_weight,
-                      OptionalTensor up_bias, OptionalTensor residual, OptionalTensor gain, double eps,
-                      double gain_offset) {
-  const std::string name = take_string(activation);
+Tensor general_linear(Tensor x, Tensor weight, OptionalTensor bias, const std::string& activation,
+                      OptionalTensor up_weight, OptionalTensor up_bias, OptionalTensor residual, OptionalTensor gain,
+                      double eps, double gain_offset) {
   const Layer layer = {
       {"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {"residual", residual}};
-  return check_and_run("_linear", {"x", x}, {layer}, name, {{"gain", gain}, eps, gain_offset})[0];
+  return check_and_run("_linear", {"x", x}, {layer}, activation, {{"gain", gain}, eps, gain_offset})[0];
 }
 
 Three sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
@@ -46,21 +43,20 @@ Three sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor 
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   const std::vector<Tensor> y =
       check_and_run("_sibling_linear", x, std::move(layers), "none", {{"gain", gain}, eps, gain_offset});
-  return {y[0], y[1], weight2 ? y[2] : *Call("_sibling_linear", x).empty({0}, x.type).tensor};
+  return {y[0], y[1], weight2 ? y[2] : Call("_sibling_linear", x).or_nothing({})};
 }
 
-Three linear_forward(Tensor input, Tensor weight, OptionalTensor bias, StringHandle activation,
+Three linear_forward(Tensor input, Tensor weight, OptionalTensor bias, const std::string& activation,
                      OptionalTensor up_weight, OptionalTensor up_bias, OptionalTensor residual) {
-  const std::string name = take_string(activation);
   const Operand x("x", input);
   const Call call(up_weight ? "gated_linear" : "linear", x);
   std::vector<Layer> layers = {
       {{"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {"residual", residual}}};
-  check_layers(call, x, layers, name);
+  check_layers(call, x, layers, activation);
   Layer& layer = layers[0];
   layer.before = call.empty(x.sizes.without_last().followed_by({layer.weight.size(0)}), x.type);
   if (up_weight) layer.up = call.empty(layer.before.sizes, x.type);
-  return {run_layers(call, x, layers)[0], *layer.before.tensor, call.or_nothing(layer.up)};
+  return {run_layers(call, x, layers)[0], layer.before, call.or_nothing(layer.up)};
 }
 
 Tensor linear_backward(Tensor dy0, Tensor weight0, Tensor dy1, Tensor weight1, OptionalTensor dy2,
@@ -68,9 +64,8 @@ Tensor linear_backward(Tensor dy0, Tensor weight0, Tensor dy1, Tensor weight1, O
   const Operand terms[kMaxSiblings][2] = {
       {{"dy0", dy0}, {"weight0", weight0}}, {{"dy1", dy1}, {"weight1", weight1}}, {{"dy2", dy2}, {"weight2", weight2}}};
   const Call call("_linear_backward", terms[0][0]);
-  call.require(dy0.dim() == 2 && weight0.dim() == 2 && dy2.has_value() == weight2.has_value(),
-               "it takes pairs of matrices");
-  const Operand dx = call.empty({dy0.size(0), weight0.size(1)}, dy0.scalar_type());
+  call.require(dy0.rank() == 2 && weight0.rank() == 2 && bool(dy2) == bool(weight2), "it takes pairs of matrices");
+  const Operand dx = call.empty({dy0.size(0), weight0.size(1)}, dy0.type);
   for (const auto& [dy, weight] : terms) {
     if (!dy) continue;
     call.require_like_first(dy);
@@ -79,16 +74,16 @@ Tensor linear_backward(Tensor dy0, Tensor weight0, Tensor dy1, Tensor weight1, O
     call.require_shape(dy, {dx.size(0), weight.size(0)});
     library_product(call, dx, dy, weight, &dy == terms[0] ? Operand() : dx);
   }
-  return *dx.tensor;
+  return dx;
 }
 
-void implement(Library& library) {
-  library.impl("linear", TORCH_BOX(&linear));
-  library.impl("gated_linear", TORCH_BOX(&gated_linear));
-  library.impl("_linear", TORCH_BOX(&general_linear));
-  library.impl("_sibling_linear", TORCH_BOX(&sibling_linear));
-  library.impl("_linear_forward", TORCH_BOX(&linear_forward));
-  library.impl("_linear_backward", TORCH_BOX(&linear_backward));
+void implement(Library library) {
+  library.add<linear>("linear");
+  library.add<gated_linear>("gated_linear");
+  library.add<general_linear>("_linear");
+  library.add<sibling_linear>("_sibling_linear");
+  library.add<linear_forward>("_linear_forward");
+  library.add<linear_backward>("_linear_backward");
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ Normed project_and_normalise(const char* op, const Operand& x, const Tensor& wei
 Tensor linear_norm(Tensor x, Tensor weight, OptionalTensor bias, Tensor residual, OptionalTensor gain,
                    OptionalTensor shift, double eps, bool centered, double gain_offset) {
   const NormOptions options = {eps, centered, false, {}, 0.0, gain_offset};
-  return *project_and_normalise("_linear_norm", {"x", x}, weight, bias, residual, gain, shift, options).y.tensor;
+  return project_and_normalise("_linear_norm", {"x", x}, weight, bias, residual, gain, shift, options).y;
 }
 
 std::tuple<Tensor, Tensor> linear_add_norm(Tensor x, Tensor weight, OptionalTensor bias, Tensor residual,
@@ -33,9 +33,9 @@ std::tuple<Tensor, Tensor> linear_add_norm(Tensor x, Tensor weight, OptionalTens
   return project_and_normalise("_linear_add_norm", {"x", x}, weight, bias, residual, gain, shift, options).both();
 }
 
-void implement(Library& library) {
-  library.impl("_linear_norm", TORCH_BOX(&linear_norm));
-  library.impl("_linear_add_norm", TORCH_BOX(&linear_add_norm));
+void implement(Library library) {
+  library.add<linear_norm>("_linear_norm");
+  library.add<linear_add_norm>("_linear_add_norm");
 }
 
 }  // namespace

@@ -8,14 +8,12 @@ namespace {
 
 // [samples, tokens, heads, dim], from a result's column `first` on.
 Tensor heads_of(const Operand& y, Index first, Index heads, Index dim) {
-  return *y.view({y.size(0), y.size(1), heads, dim}, {y.stride(0), y.stride(1), dim, 1}, first).tensor;
+  return y.view({y.size(0), y.size(1), heads, dim}, {y.stride(0), y.stride(1), dim, 1}, first);
 }
 
 Tensor over_heads(const Operand& table) {
-  return *table
-              .view({table.size(0), table.size(1), 1, table.size(2)},
-                    {table.stride(0), table.stride(1), 0, table.stride(2)})
-              .tensor;
+  return table.view({table.size(0), table.size(1), 1, table.size(2)},
+                    {table.stride(0), table.stride(1), 0, table.stride(2)});
 }
 
 // One wide product becomes the siblings that it holds side by side.
@@ -65,15 +63,16 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
                                                  double eps, double gain_offset) {
   Operand x("x", input);
   const Call call("_linear_rotary", x);
-  call.require(x.rank() == 3 && cos.dim() == 3 && sin.dim() == 3, "x, cos and sin must be [samples, tokens, channels]");
+  call.require(x.rank() == 3 && cos.rank() == 3 && sin.rank() == 3,
+               "x, cos and sin must be [samples, tokens, channels]");
   call.require(weight1 || !weight2, "weight2 needs a weight1");
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   check_layers(call, x, layers, "none");
 
   const Index dim = 2 * call.bounded(cos.size(2), "cos's last axis", 1 << 20);
   const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
-  const bool fits = weight1 ? weight0.size(0) == q_columns && weight1->size(0) == k_columns
-                            : weight0.size(0) >= q_columns + k_columns;
+  const bool fits =
+      weight1 ? weight0.size(0) == q_columns && weight1.size(0) == k_columns : weight0.size(0) >= q_columns + k_columns;
   call.require(q_columns > 0 && k_columns > 0 && fits, "the weights do not give ", q_heads, " and ", k_heads,
                " heads of ", dim, " channels");
 
@@ -91,7 +90,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
   return {y[0], y[1], y[2]};
 }
 
-void implement(Library& library) { library.impl("_linear_rotary", TORCH_BOX(&linear_rotary)); }
+void implement(Library library) { library.add<linear_rotary>("_linear_rotary"); }
 
 }  // namespace
 

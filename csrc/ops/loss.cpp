@@ -30,7 +30,7 @@ Tensor run(const Call& call, Operand& logits, Index classes, Operand target, Ind
   } else if (problem.rows > 0) {
     cuda::loss(problem, call.stream());
   }
-  return *losses.tensor;
+  return losses;
 }
 
 Tensor loss(Tensor padded, int64_t classes, Tensor target, int64_t ignore_index, OptionalTensor weights) {
@@ -48,9 +48,9 @@ Tensor log_sums(Tensor input, Tensor target, int64_t ignore_index) {
   return run(call, logits, logits.rank() == 2 ? logits.size(1) : 0, {"target", target}, ignore_index, {}, true);
 }
 
-void implement(Library& library) {
-  library.impl("_linear_loss", TORCH_BOX(&loss));
-  library.impl("_linear_log_sums", TORCH_BOX(&log_sums));
+void implement(Library library) {
+  library.add<loss>("_linear_loss");
+  library.add<log_sums>("_linear_log_sums");
 }
 
 }  // namespace

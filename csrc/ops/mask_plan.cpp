@@ -53,7 +53,7 @@ std::tuple<Tensor, Tensor> attention_plan(Tensor visible) {
   const Call call("_attention_plan", mask, /*floating=*/false);
   check_mask(call, mask);
   const PlanTensors plan = PlanTensors::of_mask(call, mask);
-  return {*plan.bits.tensor, *plan.blocks.tensor};
+  return {plan.bits, plan.blocks};
 }
 
 std::tuple<Tensor, Tensor> packed_attention_plan(Tensor visible, Tensor offsets, Tensor positions,
@@ -73,12 +73,12 @@ std::tuple<Tensor, Tensor> packed_attention_plan(Tensor visible, Tensor offsets,
   problem.highest = clamped<Index>(highest.value_or(kMaxTokens), -kMaxTokens, kMaxTokens);
   const PlanTensors plan =
       make_plan(call, mask, {mask.size(0), mask.size(1), mask.size(lowest || highest ? 3 : 2)}, problem);
-  return {*plan.bits.tensor, *plan.blocks.tensor};
+  return {plan.bits, plan.blocks};
 }
 
-void implement(Library& library) {
-  library.impl("_attention_plan", TORCH_BOX(&attention_plan));
-  library.impl("_packed_attention_plan", TORCH_BOX(&packed_attention_plan));
+void implement(Library library) {
+  library.add<attention_plan>("_attention_plan");
+  library.add<packed_attention_plan>("_packed_attention_plan");
 }
 
 }  // namespace
@@ -100,11 +100,10 @@ MaskPlan PlanTensors::checked(const Call& call, const Shape& scores) const {
   call.require_on_device(bits);
   call.require_on_device(blocks);
   const Index keys = scores[3];
-  const bool fits = bits.type == ScalarType::Int && blocks.type == ScalarType::Byte && bits.rank() == 4 &&
-                    bits.tensor->is_contiguous() && blocks.tensor->is_contiguous() &&
-                    bits.broadcasts_to(bits_shape(scores.without_last(), keys)) &&
-                    bits.sizes == bits_shape(bits.sizes.without_last(), keys) &&
-                    blocks.sizes == blocks_shape(bits.sizes, keys);
+  const bool fits =
+      bits.type == ScalarType::Int && blocks.type == ScalarType::Byte && bits.rank() == 4 && bits.is_contiguous() &&
+      blocks.is_contiguous() && bits.broadcasts_to(bits_shape(scores.without_last(), keys)) &&
+      bits.sizes == bits_shape(bits.sizes.without_last(), keys) && blocks.sizes == blocks_shape(bits.sizes, keys);
   call.require(fits, "the mask plan was not made for scores of shape ", scores);
   return describe(*this);
 }

@@ -27,8 +27,7 @@ Operand as_batch(const Call& call, const Operand& matrices, const Shape& batch) 
 }
 
 Tensor matmul(Tensor left, Tensor right, OptionalTensor shift, OptionalTensor addend, double alpha, double beta,
-              StringHandle activation_name) {
-  const std::string name = take_string(activation_name);
+              const std::string& name) {
   Operand a("a", left), b("b", right), c("c", addend), bias("bias", shift);
   const Call call("matmul", a);
   const Activation activation = activation_named(call, name);
@@ -46,16 +45,16 @@ Tensor matmul(Tensor left, Tensor right, OptionalTensor shift, OptionalTensor ad
 
   const int columns = call.bounded(b.size(-1), "b's last axis");
   Operand y = call.empty(shape, a.type);
-  if (shape.elements() == 0) return *y.tensor;
+  if (shape.elements() == 0) return y;
   if (adds_c) call.copy(y, c);
   const auto operand = [&](const Operand& x) { return b.rank() == 2 ? as_matrix(call, x) : as_batch(call, x, batch); };
   const Operand out = operand(y);
   library_product(call, out, operand(a), operand(b), adds_c ? out : Operand(), alpha, beta);
   run_epilogue(call, {call.rows(y), call.rows(bias), {}, {}, shape.elements() / columns, columns, activation});
-  return *y.tensor;
+  return y;
 }
 
-void implement(Library& library) { library.impl("matmul", TORCH_BOX(&matmul)); }
+void implement(Library library) { library.add<matmul>("matmul"); }
 
 }  // namespace
 

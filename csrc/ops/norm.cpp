@@ -64,11 +64,11 @@ Normed normalise(const char* op, const Tensor& input, const OptionalTensor& resi
 }
 
 Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
-  return *normalise("layer_norm", x, {}, weight, bias, {eps, true}).y.tensor;
+  return normalise("layer_norm", x, {}, weight, bias, {eps, true}).y;
 }
 
 Tensor rms_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
-  return *normalise("rms_norm", x, {}, weight, bias, {eps, false}).y.tensor;
+  return normalise("rms_norm", x, {}, weight, bias, {eps, false}).y;
 }
 
 Pair add_layer_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
@@ -83,7 +83,7 @@ Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTens
 Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
                     bool centered, int64_t type, double weight_offset, double dropout_p, OptionalTensor seed) {
   const NormOptions options = {eps, centered, false, type_numbered(type), dropout_p, weight_offset, seed};
-  return *normalise("_norm", x, residual, weight, bias, options).y.tensor;
+  return normalise("_norm", x, residual, weight, bias, options).y;
 }
 
 Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
@@ -98,17 +98,17 @@ std::tuple<Tensor, Tensor, Tensor> copying_norm(Tensor x, Tensor residual, Optio
   const NormOptions options = {eps,       centered,      true, type_numbered(type),
                                dropout_p, weight_offset, seed, type_numbered(copy_type)};
   const Normed result = normalise("_add_norm_and_copy", x, residual, weight, bias, options);
-  return std::tuple_cat(result.both(), std::tuple(*result.y_copy.tensor));
+  return std::tuple_cat(result.both(), std::tuple(result.y_copy));
 }
 
-void implement(Library& library) {
-  library.impl("layer_norm", TORCH_BOX(&layer_norm));
-  library.impl("rms_norm", TORCH_BOX(&rms_norm));
-  library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
-  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
-  library.impl("_norm", TORCH_BOX(&general_norm));
-  library.impl("_add_norm_and_copy", TORCH_BOX(&copying_norm));
-  library.impl("_add_norm", TORCH_BOX(&general_add_norm));
+void implement(Library library) {
+  library.add<layer_norm>("layer_norm");
+  library.add<rms_norm>("rms_norm");
+  library.add<add_layer_norm>("add_layer_norm");
+  library.add<add_rms_norm>("add_rms_norm");
+  library.add<general_norm>("_norm");
+  library.add<copying_norm>("_add_norm_and_copy");
+  library.add<general_add_norm>("_add_norm");
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ struct NormOptions {
   std::optional<ScalarType> type = std::nullopt;  // of y; by default the total's
   double dropout_p = 0.0;
   double weight_offset = 0.0;
-  OptionalTensor seed = std::nullopt;
+  OptionalTensor seed = {};
   std::optional<ScalarType> copy_type = std::nullopt;  // of a second y
   bool overwrites_x = false;                           // with y, so x must be dense and have its type
 };
@@ -20,7 +20,7 @@ struct NormOptions {
 struct Normed {
   Operand y, total, y_copy;
 
-  std::tuple<Tensor, Tensor> both() const { return {*y.tensor, *total.tensor}; }
+  std::tuple<Tensor, Tensor> both() const { return {y, total}; }
 };
 
 void require_eps(const Call& call, double eps);

@@ -16,10 +16,10 @@ std::tuple<Tensor, Tensor> attention_rows(Tensor all_rows, Tensor all_positions,
   const Operand rows = call.dense_copy(given), positions = call.dense_copy(places);
   const Index kept = call.read(count);
   call.require(kept >= 0 && kept <= rows.size(0), "count is ", kept, ", but there are ", rows.size(0), " rows");
-  return {*rows.view({kept}, {1}).tensor, *positions.view({kept}, {1}).tensor};
+  return {rows.view({kept}, {1}), positions.view({kept}, {1})};
 }
 
-void implement(Library& library) { library.impl("_attention_rows", TORCH_BOX(&attention_rows)); }
+void implement(Library library) { library.add<attention_rows>("_attention_rows"); }
 
 }  // namespace
 

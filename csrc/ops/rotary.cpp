@@ -63,11 +63,11 @@ Pair rotate_copies(const char* op, const Rotation& r, ScalarType q_type, ScalarT
   const Operand q_out = result_for(call, r.q, q_type);
   const Operand k_out = r.k ? result_for(call, r.k, k_type) : call.empty({0}, k_type);
   run_rotation(call, r, q_out, k_out);
-  return {*q_out.tensor, *k_out.tensor};
+  return {q_out, k_out};
 }
 
 Pair rotary(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
-  return rotate_copies("rotary", {q, k, cos, sin, interleaved}, q.scalar_type(), q.scalar_type());
+  return rotate_copies("rotary", {q, k, cos, sin, interleaved}, q.type, q.type);
 }
 
 void rotary_in_place(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) {
@@ -105,14 +105,14 @@ Tensor rotary_to_cache(Tensor q, Tensor k, Tensor v, Tensor k_cache, Tensor v_ca
   check_caches(call, r);
   const Operand q_out = result_for(call, r.q, type_numbered(q_type));
   run_rotation(call, r, q_out, r.caches.keys);
-  return *q_out.tensor;
+  return q_out;
 }
 
-void implement(Library& library) {
-  library.impl("rotary", TORCH_BOX(&rotary));
-  library.impl("rotary_", TORCH_BOX(&rotary_in_place));
-  library.impl("_rotary", TORCH_BOX(&general_rotary));
-  library.impl("_cache_rotary", TORCH_BOX(&rotary_to_cache));
+void implement(Library library) {
+  library.add<rotary>("rotary");
+  library.add<rotary_in_place>("rotary_");
+  library.add<general_rotary>("_rotary");
+  library.add<rotary_to_cache>("_cache_rotary");
 }
 
 }  // namespace

@@ -61,12 +61,11 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor oute
                       dropout_of(call, dropout_p, seed),
                       call.rows(dy_copy)},
                      sums, cpu::kernels().norm_backward, cuda::norm_backward);
-  return {*dx.tensor, call.or_nothing(d_residual), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
+  return {dx, call.or_nothing(d_residual), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
 
-Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, StringHandle activation, bool for_bias,
+Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, const std::string& activation, bool for_bias,
                          bool for_up_bias) {
-  const std::string name = take_string(activation);
   Operand before("before", input), dy("dy", outer), up("up", gated);
   const Call call("_linear_activation_backward", before);
   call.require(before.rank() >= 1 && (up || !for_up_bias), "before needs an axis, and up's bias an up");
@@ -86,9 +85,9 @@ Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, Strin
                             call.rows(d_up),
                             {{call.rows(sums[0]), call.rows(sums[1])}, columns},
                             dy.sizes.without_last().elements(),
-                            activation_named(call, name)},
+                            activation_named(call, activation)},
                            sums, cpu::kernels().activation_backward, cuda::activation_backward);
-  return {*d_before.tensor, call.or_nothing(d_up), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
+  return {d_before, call.or_nothing(d_up), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
 
 std::tuple<Tensor, Tensor, Tensor> linear_gradients(Tensor outer, Tensor input, OptionalTensor parameter,
@@ -112,13 +111,13 @@ std::tuple<Tensor, Tensor, Tensor> linear_gradients(Tensor outer, Tensor input, 
         rows, rows, {}, {}, {}, {{call.rows(sums[0])}, columns}, dy.sizes.without_last().elements(), Activation::kNone};
     run(call, only_sums, sums, cpu::kernels().activation_backward, cuda::activation_backward);
   }
-  return {dx, *d_weight.tensor, call.or_nothing(sums[0])};
+  return {dx, d_weight, call.or_nothing(sums[0])};
 }
 
-void implement(Library& library) {
-  library.impl("_linear_gradients", TORCH_BOX(&linear_gradients));
-  library.impl("_norm_backward", TORCH_BOX(&norm_backward));
-  library.impl("_linear_activation_backward", TORCH_BOX(&activation_backward));
+void implement(Library library) {
+  library.add<linear_gradients>("_linear_gradients");
+  library.add<norm_backward>("_norm_backward");
+  library.add<activation_backward>("_linear_activation_backward");
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only"]
@@ -30,6 +30,15 @@ foreach_copy = torch._foreach_copy_
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def without_python(op: Any) -> Any:
+    """The op's own binding, which saves a frame on each call."""
+    return op._op
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def skipping(key: str) -> Any:

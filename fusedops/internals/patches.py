@@ -1,4 +1,4 @@
-"""The three changes that we make to other libraries."""
+"""The four changes that we make to other libraries."""
 
 import sys
 from collections.abc import Callable
@@ -65,3 +65,23 @@ def _shorten_text(kind: Any) -> None:
         return f"{call.op_overload}({', '.join(each.get_name() for each in call.inputs)})"
 
     kind.__str__ = kind.__repr__ = describe
+
+
+@cache
+def edit_inductors_python(edit: Callable[[str], str]) -> None:
+    """`edit` gets the module that calls a graph's kernels, before Inductor caches it. No hook comes so late.
+
+    The C++ that AOTInductor makes comes from a subclass, and is left alone.
+    """
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.virtualized import V
+
+    generate = PythonWrapperCodegen.generate
+
+    def generate_and_edit(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        module, kernels = generate(wrapper, *args, **kwargs)
+        if type(wrapper) is PythonWrapperCodegen and {*V.graph.device_types} <= {"cpu", "cuda"}:
+            module.value = edit(module.value)
+        return module, kernels
+
+    PythonWrapperCodegen.generate = generate_and_edit  # type: ignore[method-assign, assignment]
