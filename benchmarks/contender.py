@@ -14,9 +14,9 @@ import transformers as hf
 from torch._inductor import config as inductor_config
 
 from benchmarks import gradients, runtimes
-from benchmarks.timing import gpu_milliseconds_a_token
+from benchmarks.timing import gpu_milliseconds, gpu_milliseconds_a_token
 from benchmarks.turns import card_to_itself
-from benchmarks.workloads import NEW_TOKENS, Workload
+from benchmarks.workloads import NEW_TOKENS, REQUESTS, Workload
 from fusedops.cli.measure import relative_error, round_milliseconds, token_milliseconds
 
 CHECKED_SAMPLES = 2
@@ -52,7 +52,7 @@ SETTINGS = {
 }
 
 _timer: Callable[[], float]
-_gpu_timer: Callable[[], float] | None = None
+_gpu_timer: Callable[[], float] | None
 
 
 def prepare(
@@ -71,14 +71,11 @@ def prepare(
     inductor_config.freezing = SETTINGS[setting].freezing  # Dynamo reads it too, before a compile's options apply
     model, inputs = workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
     step = _make_step(workload, SETTINGS[setting], model, inputs)
-    if workload.job == "decode":
-        _timer = partial(token_milliseconds, step)
-        if SETTINGS[setting].backend and device.type == "cuda":
-            _gpu_timer = partial(gpu_milliseconds_a_token, step)
-    elif workload.job == "train":
-        _timer = partial(_training_round, step, model)
-    else:
-        _timer = partial(round_milliseconds, step, device)
+    _timer, _gpu_timer = _timers(workload, step, model)
+    if device.type != "cuda" or (workload.job == "decode" and not SETTINGS[setting].backend):  # too many events
+        _gpu_timer = None
+    if workload.job == "stream":
+        inputs = workload.requests(device)[-1]
 
     with card_to_itself(f"{folder}/lock") if workload.job == "train" else nullcontext():
         start = time.perf_counter()
@@ -103,10 +100,24 @@ def _release(model: Any) -> None:
     torch.cuda.empty_cache()
 
 
-def _training_round(step: Callable[[], Any], model: Any) -> float:
+def _timers(
+    workload: Workload, step: Callable[..., Any], model: Any
+) -> tuple[Callable[[], float], Callable[[], float]]:
+    """The wall's milliseconds and the GPU's, for a token, a request or a step."""
+    wall, gpu = partial(round_milliseconds, step, model.device), partial(gpu_milliseconds, step)
+    if workload.job == "decode":
+        return partial(token_milliseconds, step), partial(gpu_milliseconds_a_token, step)
+    if workload.job == "stream":
+        return lambda: wall() / REQUESTS, lambda: gpu() / REQUESTS
+    if workload.job == "train":
+        return partial(_in_training, wall, model), partial(_in_training, gpu, model)
+    return wall, gpu
+
+
+def _in_training(timer: Callable[[], float], model: Any) -> float:
     """The first round refills torch's memory pool, and ends with the card idle."""
-    round_milliseconds(step, model.device)
-    milliseconds = round_milliseconds(step, model.device)
+    timer()
+    milliseconds = timer()
     _release(model)
     return milliseconds
 
@@ -143,10 +154,13 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         return partial(model.generate, **inputs, **options, return_dict_in_generate=True, output_logits=True)
 
     how: dict[str, Any] = {"options": {"skip_padding": True}} if setting.skip_padding else {"mode": setting.mode}
+    how |= {"dynamic": True} if workload.job == "stream" else {}
     function = (lambda **inputs: [model(**inputs).loss]) if setting.loss_only else model
     run = torch.compile(function, backend=setting.backend, **how) if setting.backend else function
     if workload.job == "encode":
         return torch.no_grad()(lambda: run(**inputs)[0])
+    if workload.job == "stream":
+        return partial(_serve, run, workload.requests(model.device))
 
     def train() -> Any:
         model.zero_grad()
@@ -156,6 +170,16 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         return loss.detach()
 
     return train
+
+
+@torch.no_grad()
+def _serve(run: Callable[..., Any], requests: list[dict[str, Any]]) -> Any:
+    """Each answer is awaited before the next request. Gives the last."""
+    for request in requests:
+        answer = run(**request)[0]
+        if answer.is_cuda:
+            torch.cuda.synchronize()
+    return answer
 
 
 def _in_float32(model: Any) -> Any:

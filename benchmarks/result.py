@@ -10,7 +10,6 @@ from fusedops.report import table
 
 REMARKS = {
     "first_call_seconds": "first call, s",
-    "gpu_ms": "on the GPU, ms",
     "peak_gb": "peak memory, GB",
     "gradient_error": "gradients' median error",
 }
@@ -46,6 +45,15 @@ class Result:
         return min(peers) / min(ours) if peers and ours and self.accurate else None
 
 
+def _cell(result: Result, name: str) -> str:
+    """The wall time, and in brackets how much of it the GPU works."""
+    wall, gpu = result.times.get(name), result.notes.get("gpu_ms", {}).get(name)
+    if wall is None:
+        return ""
+    digits = 2 if wall < 100 else 0
+    return f"{wall:.{digits}f}" + (f" ({gpu:.{digits}f})" if gpu else "")
+
+
 def describe(results: Sequence[Result]) -> str:
     """A table of one suite's results."""
     names = list(dict.fromkeys(name for result in results for name in result.times))
@@ -54,10 +62,7 @@ def describe(results: Sequence[Result]) -> str:
         (f"{results[0].suite} ({results[0].unit})", *names, *rates, "speed-up", "error", "check")
     ]
     for result in results:
-        times = [
-            f"{result.times[name]:.{2 if result.times[name] < 100 else 0}f}" if name in result.times else ""
-            for name in names
-        ]
+        times = [_cell(result, name) for name in names]
         figures = [f"{result.notes['rates'][key]:.3g}" for key in rates]
         errors = [error for name, error in result.errors.items() if is_ours(name)]
         worst = max(errors, key=lambda error: (math.isnan(error), error), default=None)
@@ -72,6 +77,8 @@ def describe(results: Sequence[Result]) -> str:
             )
         )
     lines = [table(rows)]
+    if any(any(result.notes.get("gpu_ms", {}).values()) for result in results):
+        lines.append("each time is the wall's, with the GPU's own in brackets")
     if speedups := [result.speedup for result in results if result.speedup]:
         share = "" if len(speedups) == len(results) else f", in {len(speedups)} of {len(results)} cases"
         lines.append(f"geometric mean over the fastest peer: {statistics.geometric_mean(speedups):.2f}x{share}")

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,18 +74,20 @@ def microseconds(contenders: Mapping[str, Callable[..., Any]], sets: list[Inputs
     return median_of_turns({name: make_timer(function, sets) for name, function in contenders.items()})
 
 
+def gpu_milliseconds(step: Callable[[], Any]) -> float:
+    """How long one call keeps the GPU busy. Kernels overlap, so it is the union of their spans."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    total = reached = 0
+    events = (event for event in profile.profiler.kineto_results.events() if event.device_type().name == "CUDA")
+    for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total / 1e6
+
+
 def gpu_milliseconds_a_token(generate: Callable[..., Any]) -> float:
-    """How much longer the GPU is busy for one more token. Kernels overlap, so it is the union of their spans."""
-
-    def busy(tokens: int) -> float:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            generate(max_new_tokens=tokens)
-            torch.cuda.synchronize()
-        total = reached = 0
-        events = (event for event in profile.profiler.kineto_results.events() if event.device_type().name == "CUDA")
-        for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
-            total, reached = total + max(0, end - max(start, reached)), max(reached, end)
-        return total / 1e6
-
+    """How much longer the GPU is busy for one more token."""
     few, more = 8, 40
-    return (busy(more) - busy(few)) / (more - few)
+    shorter, longer = (gpu_milliseconds(partial(generate, max_new_tokens=tokens)) for tokens in (few, more))
+    return (longer - shorter) / (more - few)

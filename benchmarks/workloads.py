@@ -1,7 +1,7 @@
 """The whole-model workloads: public model shapes, random weights and seeded inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import transformers as hf
 from torch import Tensor
 
 PROMPT, NEW_TOKENS = 512, 64
+REQUESTS, FEWEST_TEXTS, SHORTEST_TEXT = 48, 2, 17  # of a stream
 USUAL = ("inductor", "fusedops")
 SKIPPING = (*USUAL, "fusedops-skip-padding")
 GRAPHED = ("reduce-overhead", "fusedops-reduce-overhead")
@@ -66,7 +67,7 @@ class Workload:
     batch: int
     length: int = 0  # none for images; for speech, of the decoder's text
     ragged: bool = False
-    job: Literal["encode", "decode", "train"] = "encode"
+    job: Literal["encode", "stream", "decode", "train"] = "encode"
     head: Any = hf.AutoModel
     dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
     cache_length: int | None = None  # for decoding
@@ -99,6 +100,13 @@ class Workload:
         tensors = {"input_ids": ids} | layout | labels | answers
         return {name: x.to(device) for name, x in tensors.items()}
 
+    def requests(self, device: torch.device) -> list[dict[str, Tensor]]:
+        """A stream's batches, as a server meets them: each of its own size, up to the workload's."""
+        generator = torch.Generator().manual_seed(0)
+        limits = (FEWEST_TEXTS, self.batch), (SHORTEST_TEXT, self.length)
+        sizes = [torch.randint(low, high + 1, (REQUESTS,), generator=generator).tolist() for low, high in limits]
+        return [replace(self, batch=batch, length=length).inputs(device) for batch, length in zip(*sizes, strict=True)]
+
     def _positions(self, generator: torch.Generator) -> Tensor:
         """The documents have ragged lengths of up to half a row."""
         rows = (ragged_lengths(self.length, self.length // 2, generator)[1:] for _ in range(self.batch))
@@ -118,12 +126,14 @@ def on_cpu(
 
 GPU = {
     "bert-1x128": Workload(hf.BertConfig, 1, 128, settings=(*USUAL, *GRAPHED)),
+    "stream-bert": Workload(hf.BertConfig, 16, 160, True, "stream", settings=(*SKIPPING, "reduce-overhead")),
     "bert-32x512": Workload(hf.BertConfig, 32, 512, settings=(*SKIPPING, "max-autotune")),
     "bert-512x64-ragged": Workload(hf.BertConfig, 512, 64, ragged=True, settings=SKIPPING),
     "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True, settings=SKIPPING),
     "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True, settings=SKIPPING),
     "vit-128": Workload(hf.ViTConfig, 128),
     "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024, settings=(*DECODER, "max-autotune")),
+    "llama1b-1x300": Workload(llama_1b, 1, 300, settings=(*USUAL, *GRAPHED, "flex-reduce-overhead")),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),
     "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "flex", "reduce-overhead")),
     "decode-llama1b-b1-fit": decoding(1, PROMPT + NEW_TOKENS),
@@ -159,6 +169,11 @@ FAMILIES = {
     "whisper-16": Workload(whisper_small, 16, 128, settings=DECODER),
 }
 CPU = {
+    # So narrow that its time is the host's
+    "bert-narrow-2x4": on_cpu(
+        named("bert", hidden_size=16, intermediate_size=16, num_attention_heads=1), 2, 4, SKIPPING
+    ),
+    "stream-minilm": replace(on_cpu(minilm, 4, 40, SKIPPING, ragged=True), job="stream"),
     "minilm-1x32": on_cpu(minilm, 1, 32, USUAL),
     "minilm-8x256": on_cpu(minilm, 8, 256, USUAL),
     "minilm-32x256-ragged": on_cpu(minilm, 32, 256, SKIPPING, ragged=True),

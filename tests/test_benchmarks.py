@@ -121,6 +121,24 @@ def test_a_failed_case_has_no_speed_up(ran):
     assert "FAILED" in alone and "not ready after 9 s" in alone and "3.00x, in 1 of 2 cases" in beside
 
 
+def test_gpu_time_stands_beside_wall_time():
+    times, notes = {"eager": 3.0, "fusedops": 2.0}, {"gpu_ms": {"eager": None, "fusedops": 0.5}}
+    result = Result("models", "bert", "ms", times, dict.fromkeys(times, 0.0), 0.1, notes)
+    assert describe([result]).splitlines()[1].split()[:4] == ["bert", "3.00", "2.00", "(0.50)"]
+
+
+def test_a_streams_requests_have_many_sizes():
+    shapes = [each["input_ids"].shape for each in workloads.ALL["stream-bert"].requests(CPU)]
+    assert len(shapes) == 48 and len(set(shapes)) > 40
+    assert all(2 <= texts <= 16 and 17 <= length <= 160 for texts, length in shapes)
+
+
+@pytest.mark.slow
+def test_a_stream_runs(monkeypatch):
+    result = run(monkeypatch, replace(tiny("stream-bert", "bert"), batch=4, length=24), "fusedops")
+    assert result.accurate and set(result.times) == {"eager", "fusedops"}, describe([result])
+
+
 def test_peers_alone_are_no_failure():
     result = Result("models", "bert", "ms", {"eager": 3.0, "inductor": 2.0}, {"eager": 0.0, "inductor": 0.0}, 0.1)
     assert result.accurate and result.speedup is None
