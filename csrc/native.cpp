@@ -8,7 +8,7 @@
 #include "cuda/launch/launch.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/sources.h"
-#include "ops/allocation.h"
+#include "ops/errors.h"
 #include "ops/limits.h"
 #include "ops/run.h"
 
@@ -80,6 +80,7 @@ PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
 
   ops::on_failed_allocation = [](const ops::FailedAllocation& failed) { throw AllocationError(failed); };
+  ops::on_bad_argument = [](const char* message) { throw py::value_error(message); };
   add_limits(module);
   module.attr("source_digest") = std::string(kSourceDigest);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });

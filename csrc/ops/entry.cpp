@@ -1,6 +1,9 @@
 #include "ops/entry.h"
 
 #include <map>
+#include <stdexcept>
+
+#include "ops/errors.h"
 
 namespace fusedops::ops {
 namespace {
@@ -56,6 +59,8 @@ std::map<std::string, Entry>& entries() {
 
 }  // namespace
 
+void (*on_bad_argument)(const char*) = nullptr;
+
 Entry entry_named(const std::string& name) {
   const auto found = entries().find(name);
   return found == entries().end() ? nullptr : found->second;
@@ -66,7 +71,12 @@ void Library::remember(const char* name, Entry entry) { entries()[std::string("f
 void Library::call_on_stack(Entry entry, StableIValue* stack) {
   const Pool::Use none(nullptr);  // Python can call an op in the middle of a run, from a signal's handler
   StackArguments arguments(stack);
-  entry(arguments);
+  try {
+    entry(arguments);
+  } catch (const std::invalid_argument& error) {
+    if (on_bad_argument != nullptr) on_bad_argument(error.what());
+    throw;
+  }
 }
 
 }  // namespace fusedops::ops

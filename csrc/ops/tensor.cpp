@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "ops/allocation.h"
+#include "ops/errors.h"
 
 namespace fusedops::ops {
 namespace {
