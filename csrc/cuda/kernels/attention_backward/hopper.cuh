@@ -122,13 +122,12 @@ class Consumer {
       shared_.key_pipeline.wait_until_full(keys_at_);
       const Assignment assignment = read_assignment();
       if (assignment.kind == Assignment::kStop) break;
-      WorkTile work = assignment.work;
-      if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
+      WorkTile work = work_of(assignment);
 
       Output dk = {}, dv = {};
       if (assignment.kind == Assignment::kAttend) attend(work, dk, dv);
       // Holding on to it would leave head 128 too few registers to keep its products in flight.
-      if constexpr (Config::kPacked && kBoxes > 1) work = read_assignment().work;
+      if constexpr (kBoxes > 1) work = work_of(read_assignment());
       shared_.key_pipeline.release(keys_at_);
       const int row = work.first_query + warp_ * kFragmentRows;
       store_scaled(params_.results[0], work, row, problem_.head_dim, dk, problem_.scale);
@@ -139,6 +138,12 @@ class Consumer {
   }
 
  private:
+  FUSEDOPS_INLINE WorkTile work_of(const Assignment& assignment) const {
+    WorkTile work = assignment.work;
+    if constexpr (!Config::kPacked) work.sequence = problem_.whole();  // constants, which take no registers
+    return work;
+  }
+
   FUSEDOPS_INLINE Assignment read_assignment() const { return read_notice(shared_.assignments[keys_at_.stage()]); }
   FUSEDOPS_INLINE int warpgroup() const { return warp_ / (kWarpgroupSize / kWarpSize); }
   FUSEDOPS_INLINE u32 keys(int i) const { return keys_ + i * sizeof(shared_.keys[0][0]); }
