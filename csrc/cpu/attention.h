@@ -29,8 +29,8 @@ class QueryPanel : ScorePanel {
     PanelRow shrink;
     weigh(scores, end - begin, shrink);
     drop(scores, tile, begin, end);
-    multiply({v.data, 1, v.row_stride}, problem_->head_dim, scores, end - begin,
-             [&](int dim, int at, Floats sum) { output_[dim][at] = output_[dim][at] * shrink[at] + sum; });
+    multiply_over_keys(v, end - begin, scores,
+                       [&](int dim, int at, Floats sum) { output_[dim][at] = output_[dim][at] * shrink[at] + sum; });
   }
 
   void finish() {

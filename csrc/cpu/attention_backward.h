@@ -75,8 +75,7 @@ class GradientPanel : ScorePanel {
         store(all_gradients[key] + column, gradients[key][v] *= kept[key].slope[v]);
       }
     }
-    multiply({tile.k.data, 1, tile.k.row_stride}, problem_->head_dim, gradients, tile.count,
-             [&](int dim, int at, Floats sum) { dq_[dim][at] += sum; });
+    multiply_over_keys(tile.k, tile.count, gradients, [&](int dim, int at, Floats sum) { dq_[dim][at] += sum; });
   }
 
   void finish() {

@@ -111,11 +111,32 @@ class ScorePanel {
     }
   }
 
+  // For a few queries PyTorch sums along the lanes, which rounds less, and so do the shorter sums.
+  int longest_sum() const {
+    constexpr int kFewQueries = 16;
+    return count_ < kFewQueries ? kLongestSum / 4 : kLongestSum;
+  }
+
+  // Calls finish(channel, vector, sum) with each channel of `rows`, summed over the keys by their `weights`.
+  template <class Finish>
+  void multiply_over_keys(Matrix rows, int keys, const PanelRow* weights, Finish finish) const {
+    const int longest = longest_sum(), dims = problem_->head_dim;
+    if (keys <= longest || longest == kLongestSum)
+      return multiply({rows.data, 1, rows.row_stride}, dims, weights, keys, finish);
+    PanelRow sums[kMaxHeadDim];
+    for (int key = 0; key < keys; key += longest) {
+      multiply({rows.data + key * rows.row_stride, 1, rows.row_stride}, dims, weights + key,
+               lesser(longest, keys - key),
+               [&](int dim, int at, Floats sum) { sums[dim][at] = key == 0 ? sum : sums[dim][at] + sum; });
+    }
+    for (int dim = 0; dim < dims; ++dim) {
+      for (int at = 0; at < kPanelVectors; ++at) finish(dim, at, sums[dim][at]);
+    }
+  }
+
   // products[key] = factor * rows[key] . panel
   void multiply_over_channels(PanelRow* products, Matrix rows, int keys, const PanelRow* panel, float factor) const {
-    // For a few queries PyTorch sums along the lanes, which rounds less, and so do the shorter sums.
-    constexpr int kFewQueries = 16;
-    const int longest = count_ < kFewQueries ? kLongestSum / 4 : kLongestSum;
+    const int longest = longest_sum();
     for (int dim = 0; dim < problem_->head_dim; dim += longest) {
       multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(longest, problem_->head_dim - dim),
                [&](int key, int at, Floats sum) {
