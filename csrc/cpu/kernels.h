@@ -13,6 +13,7 @@ constexpr int kTileQueries = MaskPlan::kBlockQueries;
 
 // The rows that short_product takes. With fewer, most of its lanes would idle.
 constexpr int kMinShortRows = 12, kMaxShortRows = 64;
+constexpr int kShortColumns = 24;  // that it makes at once
 
 // y = x weight^T in fp32.
 struct ShortProduct {

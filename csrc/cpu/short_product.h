@@ -6,46 +6,94 @@
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
-constexpr int kProductDepth = 512;   // of x, packed at once
-constexpr int kProductColumns = 24;  // of weights, which stay in cache from one panel to the next
+// Part of the depth of x, as panels with a row in each lane.
+class RowPanels {
+ public:
+  static constexpr int kDepth = 512;
+
+  RowPanels(const ShortProduct& problem, int start)
+      : problem_(problem),
+        start_(start),
+        depth_(lesser(kDepth, problem.depth - start)),
+        count_(ceil_div(problem.rows, kPanelWidth)) {
+    for (int first = 0; first < count_ * kPanelWidth; first += kLanes) {
+      for (int depth = 0; depth < depth_; depth += kLanes) {
+        Floats square[kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+          const Index row = lesser(first + i, problem.rows - 1);
+          square[i] = read(problem.x, row, start + depth, depth_ - depth);
+        }
+        transpose(square);
+        for (int i = 0; i < kLanes; ++i)
+          panels_[first / kPanelWidth][depth + i][first / kLanes % kPanelVectors] = square[i];
+      }
+    }
+  }
+
+  // Adds its share to `columns` of y, at most kShortColumns. The first part of the depth overwrites them.
+  void multiply_columns(Index column, int columns) const {
+    const Index stride = problem_.weight.stride;
+    const float* weights = static_cast<const float*>(problem_.weight.data) + column * stride + start_;
+    Sums sums[kMaxPanels];
+    __builtin_memset(sums, 0, count_ * sizeof(Sums));
+    for (int part = 0; part < depth_; part += kLongestSum) {
+      for (int panel = 0; panel < count_; ++panel) {
+        multiply({weights + part, stride, 1}, columns, panels_[panel] + part, lesser(kLongestSum, depth_ - part),
+                 [&](int at, int v, Floats sum) {
+                   sums[panel][at][v] += sum;
+                   // The same part of the next columns' weights. The hardware does not foresee this order of reads.
+                   const float* ahead = weights + (at + kShortColumns) * stride + part + v * kLongestSum / 2;
+                   __builtin_prefetch(ahead, 0, 2);
+                   __builtin_prefetch(ahead + kLongestSum / 4, 0, 2);
+                 });
+      }
+    }
+    for (int first = 0; first < problem_.rows; first += kLanes) {
+      for (int at = 0; at < columns; at += kLanes)
+        write(sums[first / kPanelWidth] + at, first, column + at, lesser(kLanes, columns - at));
+    }
+  }
+
+ private:
+  static constexpr int kMaxPanels = kMaxShortRows / kPanelWidth;
+  using Sums = PanelRow[ceil_div(kShortColumns, kLanes) * kLanes];
+
+  // One vector, with zeros past `count`.
+  FUSEDOPS_INLINE static Floats read(const Rows& matrix, Index row, Index column, int count) {
+    const float* source = static_cast<const float*>(matrix.data) + row * matrix.stride + column;
+    if (count >= kLanes) return load(source);
+    Floats values = {};
+    for (int i = 0; i < count; ++i) values[i] = source[i];
+    return values;
+  }
+
+  // The square of y from row `first` and `column` on.
+  FUSEDOPS_INLINE void write(const PanelRow* sums, int first, Index column, int columns) const {
+    Floats square[kLanes];
+    for (int i = 0; i < kLanes; ++i) square[i] = sums[i][first / kLanes % kPanelVectors];
+    transpose(square);
+    for (int i = 0; i < lesser(kLanes, problem_.rows - first); ++i) {
+      if (start_ > 0) square[i] += read(problem_.y, first + i, column, columns);
+      float* y = static_cast<float*>(problem_.y.data) + (first + i) * problem_.y.stride + column;
+      if (columns == kLanes) {
+        store(y, square[i]);
+      } else {
+        for (int j = 0; j < columns; ++j) y[j] = square[i][j];
+      }
+    }
+  }
+
+  const ShortProduct& problem_;
+  const int start_, depth_, count_;
+  PanelRow panels_[kMaxPanels][kDepth];
+};
 
 // Writes the columns from `begin` to `end` of x @ weight^T to y.
 inline void short_product(const ShortProduct& problem, Index begin, Index end) {
-  const int rows = problem.rows;
-  const auto row_of = [](const Rows& matrix, Index row) {
-    return static_cast<float*>(matrix.data) + row * matrix.stride;
-  };
-
-  for (int start = 0; start < problem.depth; start += kProductDepth) {
-    const int depth = lesser(kProductDepth, problem.depth - start);
-    PanelRow panels[kMaxShortRows / kPanelWidth][kProductDepth];
-    for (int row = 0; row < ceil_div(rows, kPanelWidth) * kPanelWidth; ++row) {
-      const float* x = row_of(problem.x, lesser(row, rows - 1)) + start;
-      for (int i = 0; i < depth; ++i) lane(panels[row / kPanelWidth][i], row % kPanelWidth) = x[i];
-    }
-
-    for (Index column = begin; column < end; column += kProductColumns) {
-      const int count = lesser<Index>(kProductColumns, end - column);
-      const Matrix weights = {row_of(problem.weight, column) + start, problem.weight.stride, 1};
-      for (int first = 0; first < rows; first += kPanelWidth) {
-        PanelRow sums[kProductColumns] = {};
-        for (int part = 0; part < depth; part += kLongestSum) {
-          multiply({weights.data + part, weights.row_stride, 1}, count, panels[first / kPanelWidth] + part,
-                   lesser(kLongestSum, depth - part), [&](int at, int v, Floats sum) {
-                     sums[at][v] += sum;
-                     // The same part of the next columns' weights. The hardware does not foresee this order of reads.
-                     const float* ahead =
-                         weights.data + (at + kProductColumns) * weights.row_stride + part + v * kLongestSum / 2;
-                     __builtin_prefetch(ahead, 0, 2);
-                     __builtin_prefetch(ahead + kLongestSum / 4, 0, 2);
-                   });
-        }
-        for (int row = first; row < lesser(first + kPanelWidth, rows); ++row) {
-          float* y = row_of(problem.y, row) + column;
-          for (int i = 0; i < count; ++i) y[i] = lane(sums[i], row - first) + (start > 0 ? y[i] : 0.f);
-        }
-      }
-    }
+  for (int start = 0; start < problem.depth; start += RowPanels::kDepth) {
+    const RowPanels x(problem, start);
+    for (Index column = begin; column < end; column += kShortColumns)
+      x.multiply_columns(column, lesser<Index>(kShortColumns, end - column));
   }
 }
 

@@ -6,20 +6,10 @@
 #include "cuda/launch/launch.h"
 #include "ops/blas.h"
 #include "ops/norm.h"
+#include "ops/short_layers.h"
 
 namespace fusedops::ops {
 namespace {
-
-EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
-  return {call.rows(y),
-          call.rows(layer.bias),
-          call.rows(layer.up),
-          call.rows(layer.residual),
-          y.sizes.without_last().elements(),
-          int(y.size(-1)),
-          layer.activation,
-          call.rows(layer.before)};
-}
 
 bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
                     InputNorm& norm) {
@@ -29,11 +19,6 @@ bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, co
   group->eps = float(norm.eps);
   group->gain_offset = float(norm.gain_offset);
   return cuda::try_linear(*group, call.stream());
-}
-
-bool suits_short_product(const Call& call, const Operand& x, const Operand& weight) {
-  return !call.on_gpu() && x.dtype == Dtype::kFloat32 && x.size(0) >= cpu::kMinShortRows &&
-         x.size(0) <= cpu::kMaxShortRows && x.size(1) > 0 && weight.last_axis_is_dense();
 }
 
 bool suits_long_product(const Call& call, const Operand& x, const Operand& weight) {
@@ -57,9 +42,7 @@ void long_product(const Call& call, Operand out, Operand x, const Operand& weigh
 // out = x @ weight^T + bias, for matrices.
 void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias) {
   if (suits_long_product(call, x, weight)) return long_product(call, out, x, weight, bias);
-  if (bias || !suits_short_product(call, x, weight)) return library_product(call, out, x, transposed(weight), bias);
-  const cpu::ShortProduct problem = {call.rows(x), call.rows(weight), call.rows(out), int(x.size(0)), int(x.size(1))};
-  call.in_parallel(cpu::kernels().short_product, problem, out.size(1), problem.depth);
+  library_product(call, out, x, transposed(weight), bias);
 }
 
 void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operand& y) {
@@ -74,8 +57,7 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
   }
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
-  const bool bias_after = y.dtype == Dtype::kFloat32 && !after.keeps() &&
-                          (after.has_work() || suits_short_product(call, x_matrix, layer.weight));
+  const bool bias_after = y.dtype == Dtype::kFloat32 && !after.keeps() && after.has_work();
   product(call, as_matrix(call, after.keeps() ? layer.before : y), x_matrix, layer.weight,
           bias_after ? Operand() : layer.bias);
   if (bias_after) after.bias = bias;
@@ -83,6 +65,17 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
 }
 
 }  // namespace
+
+EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
+  return {call.rows(y),
+          call.rows(layer.bias),
+          call.rows(layer.up),
+          call.rows(layer.residual),
+          y.sizes.without_last().elements(),
+          int(y.size(-1)),
+          layer.activation,
+          call.rows(layer.before)};
+}
 
 std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, const OptionalTensor& weight1,
                             const OptionalTensor& bias1, const OptionalTensor& weight2, const OptionalTensor& bias2) {
@@ -147,6 +140,7 @@ void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const
     x = run_norm(call, x, {}, gain, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
     if (try_own_kernel(call, x, layers, results, norm)) return;
   }
+  if (try_short_layers(call, x, layers, results)) return;
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
 }
 

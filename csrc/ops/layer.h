@@ -41,6 +41,7 @@ void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const
 std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
                                     const std::vector<Tensor>& results);
 
+EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y);
 void run_epilogue(const Call& call, const EpilogueProblem& problem);
 
 Operand transposed(const Operand& matrix);

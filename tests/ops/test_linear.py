@@ -3,9 +3,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusedops
-from tests.accuracy import check_op
+from tests.accuracy import assert_accurate, check_op, widen
 from tests.reference import ACTIVATIONS
 from tests.tensors import LAYOUTS, random
 
@@ -141,3 +142,21 @@ def test_fp32_follows_the_tf32_setting():
             (fusedops.linear(x, weight, activation="relu") - (x.double() @ weight.double().T).relu()).abs().max()
         )
     assert errors[1] > 20 * errors[0]
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(12, 5), (17, 515), (33, 64), (64, 1100)])
+def test_few_rows_on_the_cpu_with_every_epilogue(rows, depth):
+    """Threads share the columns of all siblings, in tiles that these widths do not fill."""
+    ops, x = torch.ops.fusedops, torch.randn(rows, depth)
+    w0, w1, w2, up = (torch.randn(columns, depth) / depth**0.5 for columns in (101, 7, 250, 101))
+    b0, b2, up_bias, residual = torch.randn(101), torch.randn(250), torch.randn(101), torch.randn(rows, 101)
+
+    def plain(x, w0, w1, w2, up, b0, b2, up_bias, residual):
+        before, gated = F.linear(x, w0, b0), F.linear(x, up, up_bias)
+        y = F.silu(before) * gated + residual
+        return (before, F.linear(x, w1), F.linear(x, w2, b2)), y, (y, before, gated)
+
+    layer = (x, w0, b0, "silu", up, up_bias, residual)
+    actual = ops._sibling_linear(x, w0, b0, w1, None, w2, b2), ops._linear(*layer), ops._linear_forward(*layer)
+    inputs = (x, w0, w1, w2, up, b0, b2, up_bias, residual)
+    assert_accurate(actual, plain(*inputs), plain(*widen(inputs)))
