@@ -30,7 +30,7 @@ __all__ = [
     "register_graph_pattern",
 ]
 
-# A key in a node's meta["custom"], in torch 2.16. Up to 2.13 a region's budget is in meta["memory_budget"].
+# A key in a node's meta["custom"], in torch 2.13 and later. An older spelling is meta["memory_budget"].
 REGION_BUDGET = "_region_activation_memory_budget"
 
 
