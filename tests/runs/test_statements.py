@@ -3,10 +3,12 @@
 import contextlib
 import math
 import textwrap
+from functools import partial
 
 import pytest
 import torch
 from torch._inductor.select_algorithm import extern_kernels
+from torch.utils.flop_counter import FlopCounterMode
 
 from fusedops.ops.call import DECLARED
 from fusedops.ops.library import native
@@ -158,6 +160,16 @@ def test_a_run_does_what_its_lines_did(name):
     x, weight = torch.randn(5, 8), torch.randn(8, 8)
     actual, expected = (function_of(each)(x.clone(), weight, 5) for each in (formed, code))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, partial(torch.device, "cpu"), partial(FlopCounterMode, display=False)]
+)
+def test_a_run_under_a_mode_of_torchs(mode):
+    code, inputs = module_of(CASES["views, products and reuse"][1]), (torch.randn(5, 8), torch.randn(8, 8), 5)
+    with mode():
+        actual = function_of(form_runs(code))(*inputs)
+    torch.testing.assert_close(actual, function_of(code)(*inputs), rtol=0, atol=0)
 
 
 def test_a_check_moves_into_the_run_unless_another_kernel_reads_first():
