@@ -170,12 +170,13 @@ void Run::execute(const std::vector<int64_t>& sizes, bool records_inputs, const 
 
 void Run::drop_inputs() { std::exchange(handover.spent, {}); }
 
-STABLE_TORCH_LIBRARY(fusedops_run, library) {
+// These compute nothing, so a profile that is filtered by "fusedops" should not show them.
+STABLE_TORCH_LIBRARY(fused_run, library) {
   library.def("hold(Tensor[] inputs) -> ()");
   library.def("results() -> Tensor?[]");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops_run, CompositeExplicitAutograd, library) {
+STABLE_TORCH_LIBRARY_IMPL(fused_run, CompositeExplicitAutograd, library) {
   library.impl("hold", hold);
   library.impl("results", results);
 }

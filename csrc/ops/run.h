@@ -18,8 +18,8 @@ using StepArgument = std::variant<std::monostate, bool, int, double, std::string
 // What to call, its arguments, the slots of its results, and the slots that nothing reads after it.
 using StepText = std::tuple<std::string, std::vector<StepArgument>, std::vector<int>, std::vector<int>>;
 
-// The stable interface passes tensors only to and from ops. So `fusedops_run::hold` takes the inputs of a thread's next
-// call, and `fusedops_run::results` gives the results of its last.
+// The stable interface passes tensors only to and from ops. So `fused_run::hold` takes the inputs of a thread's next
+// call, and `fused_run::results` gives the results of its last.
 class __attribute__((visibility("default"))) Run {
  public:
   // The inputs lie in the first slots.

@@ -8,8 +8,8 @@ from torch import Tensor
 from fusedops.internals.dispatch import is_profiling, without_python
 from fusedops.ops.library import native
 
-_hold = without_python(torch.ops.fusedops_run.hold.default)
-_results = without_python(torch.ops.fusedops_run.results.default)
+_hold = without_python(torch.ops.fused_run.hold.default)
+_results = without_python(torch.ops.fused_run.results.default)
 
 
 class Run:

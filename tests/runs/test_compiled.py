@@ -89,7 +89,8 @@ def test_training(device, monkeypatch, calls):
     phases = []
 
     def train():
-        compiled = torch.compile(model, backend="fusedops", options={"skip_padding": True})
+        # With more threads, Inductor sums an embedding's gradient in any order.
+        compiled = torch.compile(model, backend="fusedops", options={"skip_padding": True, "cpp.threads": 1})
 
         def forward(**inputs):
             outputs = compiled(**inputs)
