@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.ops.attention.calls import AttentionCall, PlanCall
 from fusedops.ops.library import native
+from fusedops.patterns.attention.broadcasts import computed_unexpanded, unexpanded
 from fusedops.patterns.attention.masks import Visibility
 from fusedops.patterns.attention.products import PRODUCTS, Factor, Product
 from fusedops.patterns.attention.scores import LOW_ADDEND, Scores, path_to_product, read_steps, regroups
@@ -26,7 +27,6 @@ from fusedops.patterns.graph.nodes import (
     is_cast,
     is_last_axis,
     is_tensor,
-    is_written,
     number,
     number_of,
     same,
@@ -231,22 +231,16 @@ def _outweighed(edit: Edit, bias: Node) -> list[tuple[Node, bool]]:
     return [(edit.emit_once(aten.lt.Tensor, wide, least), False)]
 
 
-def _unexpanded(node: Node) -> Node:
-    while calls(node, aten.expand, aten.contiguous, aten.clone) and not is_written(node, first(node)):
-        node = first(node)
-    return node
-
-
 def _as_bias(edit: Edit, node: Node, rank: int) -> Node:
     """In training a graph input is passed unchanged: if we saved a view, autograd would miss a later write to it."""
-    source = _unexpanded(node)
+    source = unexpanded(node)
     if edit.trains and source.op == "placeholder" and value(source).dim() in (1, 2, 3 if rank == 4 else 2):
         return source
-    return _with_four_axes(edit, node, rank)
+    return _with_four_axes(edit, computed_unexpanded(edit, node), rank)
 
 
 def _with_four_axes(edit: Edit, node: Node, rank: int) -> Node:
-    node = _unexpanded(node)
+    node = unexpanded(node)
     while value(node).dim() < 4:
         node = edit.emit_once(aten.unsqueeze.default, node, 1 if value(node).dim() == rank == 3 else 0)
     return node

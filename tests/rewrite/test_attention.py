@@ -7,6 +7,7 @@ from torch import einsum
 from torch.nn.functional import dropout, embedding
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from fusedops.ops.attention.calls import AttentionCall
 from tests.rewrite.harness import check, wide
 from tests.tensors import need_attention, random
 
@@ -108,6 +109,34 @@ def test_a_finite_fill_gives_the_mean_of_v(inputs, function):
 def test_a_copy_of_an_additive_mask_is_read_as_the_mask(inputs):
     backend = check(lambda q, k, v, m: sdpa(q, k, v, additive(m, q, LOWEST).clone()), *inputs, attention=1)
     assert backend.calls("_attention_plan") and backend.calls("_flash_attention")[0].args[9] is None
+
+
+def made_after_expanding(mask, like):
+    """As transformers 4 makes an encoder's mask."""
+    inverted = torch.tensor(1.0, dtype=like.dtype) - mask.expand(-1, 1, SIZE, SIZE).to(like.dtype)
+    return inverted.masked_fill(inverted.to(torch.bool), LOWEST)
+
+
+def written_after_expanding(mask, like):
+    dense = mask.expand(-1, 1, SIZE, SIZE).to(like.dtype)
+    dense[:, :, 3] = 1
+    return (1 - dense) * -1e4
+
+
+@pytest.mark.parametrize(
+    ("make_bias", "queries"),
+    [
+        (made_after_expanding, 1),
+        (lambda m, like: (1 - m.expand(-1, SIZE, SIZE, -1).to(like.dtype)) * -1e4, 1),
+        (lambda m, like: m.expand(-1, 1, SIZE, -1).to(like.dtype) + like[:, :1], SIZE),
+        (lambda m, like: m.expand(-1, 1, SIZE, -1).to(like.dtype).cumsum(2), SIZE),
+        (written_after_expanding, SIZE),
+    ],
+)
+def test_a_bias_is_computed_without_the_axes_that_only_repeat(inputs, make_bias, queries):
+    backend = check(lambda q, k, v, m: sdpa(q, k, v, make_bias(m[:, :, :1], q)), *inputs, attention=1)
+    bias = AttentionCall.of(backend.calls("_flash_attention")[0]).bias
+    assert bias.meta["val"].shape == (SIZE, 1, queries, SIZE)
 
 
 def test_a_learned_scale_for_each_head_goes_to_q(inputs):
