@@ -3,6 +3,7 @@
 import platform
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -43,5 +44,10 @@ def test_a_stored_program_compiles_again():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the packages hold x86-64 code")
 @pytest.mark.parametrize(("name", "attention"), [("rewritten", "_attention"), ("packed", "_packed_attention")])
-def test_an_aotinductor_package(name, attention):
-    assert_runs_like_eager(torch._inductor.aoti_load_package(str(RELEASE / f"{name}_aoti.pt2")), attention)
+def test_an_aotinductor_package(name, attention, tmp_path):
+    """The packages are kept without their sources. torch 2.10 reads none, but looks for the name of one."""
+    path = shutil.copy(RELEASE / f"{name}_aoti.pt2", tmp_path)
+    with zipfile.ZipFile(path, "a") as archive:
+        [library] = [each for each in archive.namelist() if each.endswith(".so")]
+        archive.writestr(f"{library.removesuffix('.so')}.cpp", "")
+    assert_runs_like_eager(torch._inductor.aoti_load_package(str(path)), attention)
