@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from operator import attrgetter
 from types import NoneType
 from typing import Annotated, Any, ClassVar, Protocol, TypeVar
@@ -107,17 +108,18 @@ class Call:
             raise UnknownArgument(self.op_name, name)
 
     def replace(self, **changes: Any) -> Self:
-        for name in changes.keys() - self.defaults:
-            raise TypeError(f"{self.op_name} has no argument {name}")
+        if not changes.keys() <= self.defaults.keys():
+            raise TypeError(f"{self.op_name} has no argument {min(changes.keys() - self.defaults)}")
         return self._holding(vars(self) | changes)
 
     def to(self, kind: type[C], renamed: Mapping[str, str] = {}, **more: Any) -> C:
         """The same arguments for another op. One that is set, and has no place there, is refused."""
-        values = {renamed.get(name, name): x for name, x in self.set_arguments().items()}
-        for name in values.keys() - kind.defaults:
-            raise UnknownArgument(self.op_name, name)
-        unset = (name for name in self.defaults.keys() & kind.defaults if name not in values)
-        return kind.bind().replace(**values | {name: self.defaults[name] for name in unset} | more)
+        values = self.set_arguments()
+        if renamed:
+            values = {renamed.get(name, name): x for name, x in values.items()}
+        if not values.keys() <= kind.defaults.keys():
+            raise UnknownArgument(self.op_name, min(values.keys() - kind.defaults))
+        return kind.bind().replace(**_other_defaults(type(self), kind) | values | more)
 
     def run(self) -> Any:
         return self.overload(*self.arguments())
@@ -136,6 +138,12 @@ class Call:
     def with_gradient(self) -> Any:
         """Runs the call so that autograd records it. A public op overrides this, to name its private one."""
         return self.gradient.apply(self)
+
+
+@cache
+def _other_defaults(source: type[Call], target: type[Call]) -> dict[str, Any]:
+    """The source's defaults, where the target has the argument with another default or none."""
+    return {name: x for name, x in source.defaults.items() if target.defaults.get(name, x) != x}
 
 
 def _check_against_schema(kind: type[Call], own: Mapping[str, Any], arguments: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """Gradients of typed calls. They name the tensors that they save, and the ones that they differentiate."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar, Generic, NoReturn
 
 import torch
@@ -71,12 +72,13 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, needs = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), ctx.gradient.needs
         call = ctx.call.replace(**{name: saved[name] for name in ctx.names if name in saved})
-        with torch.no_grad(), no_autocast():
+        creates_graph = torch.is_grad_enabled()
+        with torch.no_grad() if creates_graph else nullcontext(), no_autocast():
             found = ctx.gradient.backward(call, saved, *gradients)
         for name in needs - found.keys():
             raise UnknownArgument(call.op_name, name)
         results = [found[name] if name in needs else None for name in ctx.names]
-        if torch.is_grad_enabled():  # as under create_graph
+        if creates_graph:
             results = [x if x is None else _NoSecondDerivative.apply(x, *saved.values(), *gradients) for x in results]
         return None, *results
 
