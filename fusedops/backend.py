@@ -74,7 +74,7 @@ class Compilation:
         self.report: Report | None = None
 
     def rewrite(self, graph: Graph) -> None:
-        if graph is self.root.graph:  # the hook also sees the bodies of higher-order ops
+        if graph is self.root.graph and not self.report:  # the hook also sees the bodies of higher-order ops
             self.report = patterns.rewrite(self.root, self.options)
 
     def before_joint_passes(self, graph: Graph) -> None:
@@ -143,7 +143,9 @@ class Backend(KernelScopes):
         names = [f"{function.__module__}.{function.__name__}" for function in FUNCTIONS]
         settings[keys] = current(keys) | dict.fromkeys(["fusedops", *names], steps.key)
 
-        if not settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True)):  # as in mode="lite"
+        # The hook is not called under mode="lite". With freezing on a CPU, an older torch hands it a copy of the graph.
+        has_hook = settings.get("use_pre_grad_passes", getattr(config, "use_pre_grad_passes", True))
+        if not has_hook or (current("freezing") and torch.__version__ < "2.13"):
             steps.rewrite(module.graph)
             module.recompile()
         edit_inductors_python(_form_runs_if_ours)

@@ -55,7 +55,7 @@ def test_family(device, name, attention, precision, cache):
 @pytest.mark.parametrize("name", ["t5", "mpnet"])
 def test_a_position_bias_leaves_the_mask_to_the_plan(name):
     model = build(name, "cpu")
-    backend = check_model(model, inputs_for(model), counts(name))
+    backend = check_model(model, inputs_for(model) | ({"use_cache": False} if name in CACHING else {}), counts(name))
     assert all(
         call.args[9] is None or call.args[9].meta["val"].shape[0] == 1 for call in backend.calls("_flash_attention")
     )
