@@ -122,7 +122,8 @@ def test_changed_weights_are_seen(blocks):
 def test_threads(blocks):
     model, compiled, x = blocks
     inputs = [x[: 2 + i % 4, : 2 + i % 6].contiguous() + i for i in range(200)]
-    with ThreadPoolExecutor(4) as pool:
+    # Before torch 2.13, threads that call under `dynamic=True` can leave that setting on for the whole process.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(compiled, inputs)), list(map(model, inputs)))
 
 
