@@ -44,6 +44,11 @@ std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<La
 EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y);
 void run_epilogue(const Call& call, const EpilogueProblem& problem);
 
+// Moves the start on by so many elements. An absent operand stays absent.
+inline void skip(Rows& rows, Index elements) {
+  if (rows.data != nullptr) rows.data = static_cast<char*>(rows.data) + elements * size_of(rows.dtype);
+}
+
 Operand transposed(const Operand& matrix);
 Operand as_matrix(const Call& call, Operand x);
 

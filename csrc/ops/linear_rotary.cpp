@@ -19,9 +19,6 @@ Tensor over_heads(const Operand& table) {
 // One wide product becomes the siblings that it holds side by side.
 void split_columns(LinearGroup& group, int q_columns, int k_columns) {
   const LinearProblem whole = group.parts[0];
-  const auto skip = [](Rows& rows, Index elements) {
-    if (rows.data != nullptr) rows.data = static_cast<char*>(rows.data) + elements * size_of(rows.dtype);
-  };
   const int edges[] = {0, q_columns, q_columns + k_columns, whole.epilogue.columns};
   group.count = edges[2] < edges[3] ? 3 : 2;
   for (int i = 0; i < group.count; ++i) {

@@ -16,12 +16,8 @@ struct ShortLayer {
 
   void fill(int begin, int end) const {
     const cpu::Kernels& kernels = cpu::kernels();
-    const auto from_begin = [begin](Rows rows) {
-      if (rows.data != nullptr) rows.data = static_cast<float*>(rows.data) + begin;
-      return rows;
-    };
     const auto finish = [&](EpilogueProblem pass) {
-      for (Rows* rows : {&pass.y, &pass.bias, &pass.up, &pass.residual, &pass.before}) *rows = from_begin(*rows);
+      for (Rows* rows : {&pass.y, &pass.bias, &pass.up, &pass.residual, &pass.before}) skip(*rows, begin);
       pass.rows = after.rows, pass.columns = end - begin;
       if (pass.has_work()) kernels.epilogue(pass, 0, pass.rows);
     };

@@ -7,9 +7,8 @@ from typing import Any
 from fusedops.patterns.inductor.statements import Check, Compute, Delete, Integers, Rename, Statement, Step, Variable
 
 MIN_CALLS = 2  # handing over the tensors costs about as much as one call from Python
-CALLERS_OWN = re.compile(
-    r"(arg|primals_|_frozen_param)\d"
-)  # inputs that outlive the call, so there is no hurry to drop
+# Inputs that outlive the call, so that freeing them early would gain nothing
+CALLERS_OWN = re.compile(r"(arg|primals_|_frozen_param)\d")
 
 
 class Slot:
