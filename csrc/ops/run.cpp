@@ -173,7 +173,7 @@ void Run::drop_inputs() { std::exchange(handover.spent, {}); }
 // These compute nothing, so a profile that is filtered by "fusedops" should not show them.
 STABLE_TORCH_LIBRARY(fused_run, library) {
   library.def("hold(Tensor[] inputs) -> ()");
-  library.def("results() -> Tensor?[]");
+  library.def("results() -> Tensor(a)?[]");  // they may be views of one another, or of an input
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_run, CompositeExplicitAutograd, library) {
