@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contender, kernels, models, rewrite, text, workloads
+from benchmarks import contender, kernels, models, rewrite, start, text, workloads
 from benchmarks.result import Result, describe
 from fusedops.cli.inputs import choose_device
 from fusedops.cli.main import DEFAULT_MODEL
@@ -16,7 +16,7 @@ from fusedops.cli.measure import device_name
 
 
 def main() -> int:
-    suites = [*kernels.SUITES, "models", "text", "rewrite"]
+    suites = [*kernels.SUITES, "models", "text", "rewrite", "start"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, metavar="NAME", help=", ".join(workloads.ALL))
@@ -38,18 +38,21 @@ def main() -> int:
         if suite == "rewrite":
             print(f"\n{rewrite.describe()}", flush=True)
             continue
+        if suite == "start":
+            print(f"\n{start.describe(arguments.workloads, arguments.settings, device)}", flush=True)
+            continue
         if suite == "models":
             cases = models.run(names, arguments.settings, device, arguments.at_once, arguments.patience)
         else:
             cases = text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device)
-        start = len(results)
+        first = len(results)
         for result in cases:
             results.append(result)
             if arguments.json:  # after each case, so that a run that is cut short keeps what it had
                 rows = [asdict(each) | {"speedup": each.speedup, "accurate": each.accurate} for each in results]
                 arguments.json.write_text(json.dumps(machine | {"results": rows}, indent=1) + "\n")
-        if results[start:]:
-            print(f"\n{describe(results[start:])}", flush=True)
+        if results[first:]:
+            print(f"\n{describe(results[first:])}", flush=True)
     return 0 if all(result.accurate for result in results) else 1
 
 

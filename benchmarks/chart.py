@@ -17,7 +17,7 @@ def speedups(result: Mapping[str, Any]) -> Iterator[tuple[str, float, str]]:
     """A label, a ratio and the stock setting that it is over. CUDA graphs are compared with CUDA graphs."""
     times = result["times"]
     for ours in filter(is_ours, times):
-        graphed = ours.endswith("reduce-overhead")
+        graphed = ours.endswith(("reduce-overhead", "optimize"))
         has_own_bar = not graphed and "fusedops-reduce-overhead" in times
         peers = [name for name in times if not is_ours(name) and not (has_own_bar and name.endswith("reduce-overhead"))]
         if peers:

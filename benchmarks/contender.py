@@ -2,6 +2,7 @@
 
 import copy
 import os
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,13 +14,16 @@ import torch
 import transformers as hf
 from torch._inductor import config as inductor_config
 
+import fusedops
 from benchmarks import gradients, runtimes
 from benchmarks.timing import gpu_milliseconds, gpu_milliseconds_a_token
 from benchmarks.turns import card_to_itself
 from benchmarks.workloads import NEW_TOKENS, REQUESTS, Workload
-from fusedops.cli.measure import relative_error, round_milliseconds, token_milliseconds
+from fusedops.cli.measure import first_token_milliseconds, relative_error, round_milliseconds, token_milliseconds
+from fusedops.internals.huggingface import compile_on_every_device
 
 CHECKED_SAMPLES = 2
+SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Setting:
     skip_padding: bool = False
     freezing: bool = False
     loss_only: bool = False  # in training, the compiled function returns no logits
+    optimize: bool = False  # through `fusedops.optimize`, and for decoding a plain `generate()`
     runtime: Callable[..., Callable[[], Any]] | None = None  # another library's, instead of torch
 
 
@@ -45,6 +50,7 @@ SETTINGS = {
     "fusedops": Setting("fusedops"),
     "fusedops-freezing": Setting("fusedops", freezing=True),
     "fusedops-loss-only": Setting("fusedops", loss_only=True),
+    "fusedops-optimize": Setting("fusedops", optimize=True),
     "fusedops-reduce-overhead": Setting("fusedops", "reduce-overhead"),
     "fusedops-skip-padding": Setting("fusedops", skip_padding=True),
     "onnxruntime": Setting(runtime=runtimes.onnxruntime_step),
@@ -53,6 +59,7 @@ SETTINGS = {
 
 _timer: Callable[[], float]
 _gpu_timer: Callable[[], float] | None
+_first_token_timer: Callable[[], float] | None
 
 
 def prepare(
@@ -62,15 +69,10 @@ def prepare(
 
     Returns the first call's seconds, the error against eager in fp32, and more.
     """
-    global _timer, _gpu_timer
-    os.environ |= {
-        f"{kind}_CACHE_DIR": f"{folder}/{name}/{setting}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")
-    }
-    torch.set_num_threads(threads)
-    hf.logging.set_verbosity_error()
-    inductor_config.freezing = SETTINGS[setting].freezing  # Dynamo reads it too, before a compile's options apply
-    model, inputs = workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
+    global _timer, _gpu_timer, _first_token_timer
+    model, inputs = _set_up(name, setting, workload, device, threads, folder)
     step = _make_step(workload, SETTINGS[setting], model, inputs)
+    _first_token_timer = partial(first_token_milliseconds, step) if workload.job == "decode" else None
     _timer, _gpu_timer = _timers(workload, step, model)
     if device.type != "cuda" or (workload.job == "decode" and not SETTINGS[setting].backend):  # too many events
         _gpu_timer = None
@@ -83,7 +85,7 @@ def prepare(
         first_call = time.perf_counter() - start
         step()
         facts = {"peak_gb": _peak_gb(step, device)} if workload.job == "train" else {"first_call_seconds": first_call}
-        result = step()
+        result = step(return_dict_in_generate=True, output_logits=True) if workload.job == "decode" else step()
         _release(model)
     with card_to_itself(f"{folder}/lock"):  # for the copy in fp32
         if workload.job == "train":
@@ -92,6 +94,29 @@ def prepare(
             facts["error"] = _error(workload, model, inputs, result)
         _release(model)
     return facts
+
+
+def seconds_to_first_result(
+    name: str, setting: str, workload: Workload, device: torch.device, threads: int, folder: str
+) -> float:
+    """From a model that is loaded, with whatever an earlier process has left in the folder's caches."""
+    model, inputs = _set_up(name, setting, workload, device, threads, folder)
+    start = time.perf_counter()
+    _make_step(workload, SETTINGS[setting], model, inputs)()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
+
+
+def _set_up(
+    name: str, setting: str, workload: Workload, device: torch.device, threads: int, folder: str
+) -> tuple[Any, dict[str, Any]]:
+    os.environ |= {
+        f"{kind}_CACHE_DIR": f"{folder}/{name}/{setting}/{kind}" for kind in ("TORCHINDUCTOR", "TRITON", "FUSEDOPS")
+    }
+    torch.set_num_threads(threads)
+    hf.logging.set_verbosity_error()
+    inductor_config.freezing = SETTINGS[setting].freezing  # Dynamo reads it too, before a compile's options apply
+    return workload.model(device, SETTINGS[setting].attention), workload.inputs(device)
 
 
 def _release(model: Any) -> None:
@@ -138,25 +163,22 @@ def time_on_the_gpu() -> float | None:
     return _gpu_timer() if _gpu_timer else None
 
 
+def time_first_token() -> float | None:
+    return statistics.median(_first_token_timer() for _ in range(5)) if _first_token_timer else None
+
+
 def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[..., Any]:
     if setting.runtime:
         return setting.runtime(model, inputs)
     if workload.job == "decode":
-        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
-        if setting.backend:
-            config = hf.CompileConfig(backend=setting.backend, mode=setting.mode)
-            vars(config)["_compile_all_devices"] = True  # or on a CPU every setting would be eager
-            options |= {
-                "cache_implementation": "static",
-                "max_cache_len": workload.cache_length,
-                "compile_config": config,
-            }
-        return partial(model.generate, **inputs, **options, return_dict_in_generate=True, output_logits=True)
+        return _make_generate(workload, setting, model, inputs)
 
     how: dict[str, Any] = {"options": {"skip_padding": True}} if setting.skip_padding else {"mode": setting.mode}
     how |= {"dynamic": True} if workload.job == "stream" else {}
     function = (lambda **inputs: [model(**inputs).loss]) if setting.loss_only else model
-    run = torch.compile(function, backend=setting.backend, **how) if setting.backend else function
+    run: Any = function
+    if setting.backend:
+        run = fusedops.optimize(model) if setting.optimize else torch.compile(function, backend=setting.backend, **how)
     if workload.job == "encode":
         return torch.no_grad()(lambda: run(**inputs)[0])
     if workload.job == "stream":
@@ -170,6 +192,20 @@ def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[st
         return loss.detach()
 
     return train
+
+
+def _make_generate(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[..., Any]:
+    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": workload.samples, "eos_token_id": None}
+    options |= SAMPLING if workload.samples else {}
+    if setting.optimize:
+        fusedops.optimize(model)
+    elif setting.backend:
+        config = hf.CompileConfig(backend=setting.backend, mode=setting.mode)
+        compile_on_every_device(config)
+        options |= {"cache_implementation": "static", "max_cache_len": workload.cache_length, "compile_config": config}
+    # Whisper's own `generate` calls this one for each 30 seconds of sound, and drops what follows an end token.
+    generate = partial(hf.GenerationMixin.generate, model) if model.config.is_encoder_decoder else model.generate
+    return partial(generate, **inputs, **options)
 
 
 @torch.no_grad()
@@ -192,12 +228,17 @@ def _in_float32(model: Any) -> Any:
 def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
     """Of the last token's logits, for the same prefix, or of the first samples' real tokens."""
     exact = _in_float32(model)
-    if workload.job == "decode":
-        logits = exact(result.sequences[:CHECKED_SAMPLES, :-1], logits_to_keep=1).logits[:, 0]
-        return relative_error(result.logits[-1][:CHECKED_SAMPLES], logits)
     few = {
         name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES]
         for name, x in inputs.items()
     }
+    if workload.job == "decode":
+        text = result.sequences[:CHECKED_SAMPLES, :-1]
+        whole = (
+            few | {"decoder_input_ids": text}
+            if "decoder_input_ids" in few
+            else {"input_ids": text, "logits_to_keep": 1}
+        )
+        return relative_error(result.logits[-1][:CHECKED_SAMPLES], exact(**whole).logits[:, -1])
     real = few["attention_mask"].bool() if "attention_mask" in few and not model.config.is_encoder_decoder else ...
     return relative_error(result[:CHECKED_SAMPLES][real], exact(**few)[0][real])

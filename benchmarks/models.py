@@ -79,6 +79,7 @@ def _run_together(settings: dict[str, list[str]], device: torch.device, patience
                     "peak_gb": {setting: fact.get("peak_gb") for setting, fact in facts.items()},
                     "gradient_error": {s: statistics.median(each.values()) for s, each in by_kind.items() if each},
                     "gpu_ms": {s: workers[name, s].submit(contender.time_on_the_gpu).result() for s in facts},
+                    "first_token_ms": {s: workers[name, s].submit(contender.time_first_token).result() for s in facts},
                     "failed": failed,
                 },
             )

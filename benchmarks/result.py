@@ -10,6 +10,7 @@ from fusedops.report import table
 
 REMARKS = {
     "first_call_seconds": "first call, s",
+    "first_token_ms": "first token, ms",
     "peak_gb": "peak memory, GB",
     "gradient_error": "gradients' median error",
 }
@@ -85,6 +86,9 @@ def describe(results: Sequence[Result]) -> str:
     remarks = [f"{r.case}, {name}: {text}" for r in results for name, text in r.notes.get("failed", {}).items()]
     for result in results:
         for key, words in REMARKS.items():
-            if figures := [f"{name} {x:.3g}" for name, x in result.notes.get(key, {}).items() if x and name != "eager"]:
+            shown = (
+                each for each in result.notes.get(key, {}).items() if each[0] != "eager" or key == "first_token_ms"
+            )
+            if figures := [f"{name} {x:.3g}" for name, x in shown if x]:
                 remarks.append(f"{result.case}, {words}: {', '.join(figures)}")
     return "\n".join(lines + remarks)

@@ -24,6 +24,12 @@ def llama_1b() -> Any:
     return hf.AutoConfig.for_model("llama", **sizes, **heads, tie_word_embeddings=True, max_position_embeddings=8192)
 
 
+def llama_8b() -> Any:
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return hf.AutoConfig.for_model("llama", **sizes, **heads, max_position_embeddings=32768)
+
+
 def qwen3_06b() -> Any:
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151936}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
@@ -70,7 +76,8 @@ class Workload:
     job: Literal["encode", "stream", "decode", "train"] = "encode"
     head: Any = hf.AutoModel
     dtype: torch.dtype = torch.bfloat16  # of the weights; training in fp32 runs under bf16 autocast
-    cache_length: int | None = None  # for decoding
+    cache_length: int | None = None  # of a static cache, if it is not to fit the request
+    samples: bool = False  # with top-k and top-p, in place of a greedy search
     documents: bool = False  # each row holds several, which `position_ids` tell apart
     settings: tuple[str, ...] = USUAL  # with the fastest stock one among them
 
@@ -113,9 +120,14 @@ class Workload:
         return torch.stack([torch.cat(list(map(torch.arange, row.tolist())))[: self.length] for row in rows])
 
 
-def decoding(batch: int, cache_length: int) -> Workload:
-    head, settings = hf.AutoModelForCausalLM, (*GRAPHED, "flex-reduce-overhead")
-    return Workload(llama_1b, batch, PROMPT, job="decode", head=head, cache_length=cache_length, settings=settings)
+def decoding(config: Callable[[], Any], batch: int, cache_length: int | None = None) -> Workload:
+    head, settings = hf.AutoModelForCausalLM, (*GRAPHED, "flex-reduce-overhead", "fusedops-optimize")
+    return Workload(config, batch, PROMPT, job="decode", head=head, cache_length=cache_length, settings=settings)
+
+
+def decoding_on_cpu(config: Callable[[], Any], batch: int) -> Workload:
+    settings = (*DECODER, *FROZEN, "fusedops-optimize")
+    return replace(decoding(config, batch), length=128, dtype=torch.float32, settings=settings)
 
 
 def on_cpu(
@@ -136,14 +148,16 @@ GPU = {
     "llama1b-1x300": Workload(llama_1b, 1, 300, settings=(*USUAL, *GRAPHED, "flex-reduce-overhead")),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),
     "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "flex", "reduce-overhead")),
-    "decode-llama1b-b1-fit": decoding(1, PROMPT + NEW_TOKENS),
-    "decode-llama1b-b16-fit": decoding(16, PROMPT + NEW_TOKENS),
-    "decode-llama1b-b1": decoding(1, 4096),
-    "decode-llama1b-b16": decoding(16, 4096),
-    "decode-llama1b-b16-cache2048": decoding(16, 2048),
-    "decode-llama1b-b16-cache640": decoding(16, 640),
-    "decode-llama1b-b1-cache1024": decoding(1, 1024),
-    "decode-llama1b-b1-cache32768": decoding(1, 32768),
+    "decode-llama1b-b1": decoding(llama_1b, 1),
+    "decode-llama1b-b16": decoding(llama_1b, 16),
+    "decode-llama1b-b64": decoding(llama_1b, 64),
+    "decode-qwen3-b1": decoding(qwen3_06b, 1),
+    "decode-llama8b-b1": decoding(llama_8b, 1),
+    "decode-llama1b-b1-sampling": replace(decoding(llama_1b, 1), samples=True),
+    "decode-whisper-b1": replace(decoding(whisper_small, 1), length=4, head=hf.AutoModelForSpeechSeq2Seq),
+    "decode-llama1b-b1-cache4096": decoding(llama_1b, 1, 4096),
+    "decode-llama1b-b16-cache4096": decoding(llama_1b, 16, 4096),
+    "decode-llama1b-b1-cache32768": decoding(llama_1b, 1, 32768),
     "train-bert-32x512-ragged": Workload(
         hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32, settings=SKIPPING
     ),
@@ -179,5 +193,11 @@ CPU = {
     "minilm-32x256-ragged": on_cpu(minilm, 32, 256, SKIPPING, ragged=True),
     "gpt2-1x512": on_cpu(hf.GPT2Config, 1, 512, DECODER),
     "smollm135m-1x512": on_cpu(smollm_135m, 1, 512, DECODER),
+    "decode-smollm135m-b1": decoding_on_cpu(smollm_135m, 1),
+    "decode-smollm135m-b16": decoding_on_cpu(smollm_135m, 16),
+    "decode-smollm135m-b1-sampling": replace(decoding_on_cpu(smollm_135m, 1), samples=True),
+    "decode-whisper-tiny-b1": replace(
+        decoding_on_cpu(hf.WhisperConfig, 1), length=4, head=hf.AutoModelForSpeechSeq2Seq
+    ),
 }
 ALL = GPU | FAMILIES | CPU

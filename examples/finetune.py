@@ -12,6 +12,8 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
+import fusedops
+
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS, BATCH, LENGTH = 50, 16, 32
 
@@ -34,7 +36,7 @@ def train(name: str = NAME, fused: bool = True, dropout: float = 0.1) -> list[fl
     task = "single_label_classification"  # or else the first step sets it, and the second compiles again
     model = AutoModelForSequenceClassification.from_pretrained(name, dtype="float32", problem_type=task, **rates)
     if fused:
-        model.compile(backend="fusedops")
+        fusedops.optimize(model)
     with TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

@@ -1,9 +1,11 @@
-"""Fast `generate()`: a static cache, and fusedops as the backend of the decoding step."""
+"""Fast `generate()`: one call before it, and nothing else changes."""
 
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fusedops
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,11 +17,8 @@ def main() -> None:
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
 
-    config: Any = CompileConfig(backend="fusedops")
-    config._compile_all_devices = True  # transformers compiles for a CPU only when told so
-    tokens = model.to(device).generate(
-        **inputs, max_new_tokens=24, cache_implementation="static", compile_config=config
-    )
+    fusedops.optimize(model.to(device))
+    tokens = model.generate(**inputs, max_new_tokens=24)
     print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 
 

@@ -7,6 +7,7 @@ from fusedops.ops.linear import gated_linear, linear, matmul
 from fusedops.ops.loss import linear_cross_entropy
 from fusedops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusedops.ops.rotary import rotary, rotary_, rotary_tables
+from fusedops.optimization import optimize, restore
 from fusedops.report import NearMiss, Report
 from fusedops.switch import disable, enable
 
@@ -25,6 +26,8 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "optimize",
+    "restore",
     "rewrite",
     "rms_norm",
     "rotary",

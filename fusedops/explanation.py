@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fusedops.internals.modules import uncompiled
 from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
 from fusedops.options import Options
 from fusedops.report import Report
@@ -24,7 +25,7 @@ def explain(
     The model runs once, eagerly, under the caller's gradient and autocast modes. Print the report for a table.
     """
     from fusedops import patterns  # it imports Inductor, which takes seconds
-    from fusedops.internals.tracing import dynamo_config, graph_break_reasons, uncompiled
+    from fusedops.internals.tracing import dynamo_config, graph_break_reasons
 
     parsed, report = Options.parse(options), Report()
     allow_kernel_scopes_in_checkpoints()

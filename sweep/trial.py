@@ -60,7 +60,7 @@ def _runnable(architecture: str) -> tuple[Any, dict[str, Tensor], list[Tensor]]:
     raise problems[0] if problems else ValueError("its inputs are of no known kind")
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
 
 
@@ -82,7 +82,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return 0.0 if torch.equal(actual[finite], expected[finite]) else relative_error(actual[finite], expected[finite])
 
 
-def _worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
     return max(_error(*pair) for pair in zip(actual, expected, strict=True))
 
 
@@ -92,7 +92,7 @@ def run(architecture: str) -> Outcome:
     try:
         model, inputs, expected = _runnable(architecture)
     except Exception as error:
-        return Outcome(architecture, "not built", _first_line(error))
+        return Outcome(architecture, "not built", first_line(error))
 
     report = Report()
 
@@ -107,17 +107,17 @@ def run(architecture: str) -> Outcome:
         actual = _seeded(compiled, inputs)
         fused, misses = dict(report.fused), Counter(f"{miss.family}: {miss.reason}" for miss in report.skipped)
         left = _attention_left(compiled, inputs)
-        worst = _worst_error(actual, expected)
+        worst = worst_error(actual, expected)
     except Exception as error:
         torch.compiler.reset()
         try:
             torch.compile(model, backend="aot_eager")(**inputs)
         except Exception:
-            return Outcome(architecture, "stock fails", _first_line(error))
-        return Outcome(architecture, "failed", _first_line(error))
+            return Outcome(architecture, "stock fails", first_line(error))
+        return Outcome(architecture, "failed", first_line(error))
     if worst > TOLERANCE:  # some models take another path whenever they are traced
         torch.compiler.reset()
-        if _worst_error(_seeded(torch.compile(model, backend="eager"), inputs), actual) <= TOLERANCE:
+        if worst_error(_seeded(torch.compile(model, backend="eager"), inputs), actual) <= TOLERANCE:
             return Outcome(architecture, "stock fails", "tracing alone changes its result")
     if any(FAILURE in miss for miss in misses):
         return Outcome(architecture, "failed", "", fused, left, dict(misses), worst)

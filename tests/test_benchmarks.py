@@ -86,7 +86,7 @@ def test_a_training_row_with_dropout_fails_on_its_gradients_alone(monkeypatch, h
     ("workload", "settings"),
     [
         (tiny("smollm135m-1x512", "llama"), ("flex", "freezing", "fusedops-freezing")),
-        (tiny("decode-llama1b-b1-fit", "llama", cache_length=16 + workloads.NEW_TOKENS), ("fusedops-reduce-overhead",)),
+        (tiny("decode-llama1b-b1", "llama"), ("fusedops-reduce-overhead", "fusedops-optimize")),
     ],
     ids=["prompt", "decoding"],
 )

@@ -90,4 +90,4 @@ def test_finetuning_follows_eager(reports):
 @pytest.mark.hub
 def test_generate_answers(capsys, reports):
     generate.main()
-    assert "Paris" in capsys.readouterr().out and [report.fused["attention"] for report in reports] == [30]
+    assert "Paris" in capsys.readouterr().out and [report.fused["attention"] for report in reports] == [30, 0, 30]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops import Report, explain
 from fusedops.cli import inputs, measure
-from fusedops.cli.progress import progress
+from fusedops.progress import progress
 from fusedops.report import table
 
 LABELS = {

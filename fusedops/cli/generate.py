@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops import Report, explain
+from fusedops import Report, explain, optimize
 from fusedops.cli import UserError, inputs, measure
 from fusedops.cli.encode import LABELS
-from fusedops.cli.progress import progress
 from fusedops.internals.huggingface import compile_on_every_device
+from fusedops.progress import progress
 from fusedops.report import table
 
 NEW_TOKENS = 32
@@ -33,11 +33,11 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
         tokens = {"eager": runs["eager"]()}
     with progress("Finding what to fuse"):
         report = explain(model, **batch, options=None)
+    config: Any = CompileConfig()
+    compile_on_every_device(config)
+    runs["inductor"] = partial(model.generate, **greedy, cache_implementation="static", compile_config=config)
+    runs["fusedops"] = partial(optimize(_sharing_weights(model)).generate, **greedy)
     for backend in ("inductor", "fusedops"):
-        config: Any = CompileConfig(backend=backend)
-        compile_on_every_device(config)
-        own = copy.copy(model)  # a model keeps one compiled step, and this copy shares its weights
-        runs[backend] = partial(own.generate, **greedy, cache_implementation="static", compile_config=config)
         with progress(f"Compiling with {LABELS[backend]}"):
             tokens[backend] = runs[backend]()
     with progress("Timing"):
@@ -49,6 +49,11 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
     }
     speeds = {name: 1e3 * len(batch["input_ids"]) / time for name, time in times.items()}
     return {"agreement": agreeing, "tokens_a_second": speeds}, report
+
+
+def _sharing_weights(model: Any) -> Any:
+    """A copy that can be optimized while the model stays eager."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def describe(results: dict[str, Any]) -> str:

@@ -68,3 +68,10 @@ def token_milliseconds(generate: Callable[..., object]) -> float:
     clock = _Clock()
     generate(streamer=clock)
     return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(clock.times[1:]))
+
+
+def first_token_milliseconds(generate: Callable[..., object]) -> float:
+    """From the call until the host has the first new token."""
+    clock, start = _Clock(), time.perf_counter()
+    generate(streamer=clock)
+    return 1e3 * (clock.times[1] - start)

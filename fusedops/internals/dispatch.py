@@ -7,6 +7,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as _is_wrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only"]
@@ -60,3 +61,8 @@ def new_dynamic_size() -> Any:
     size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
     torch.fx.experimental.symbolic_shapes._constrain_range_for_size(size, min=0)
     return size
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a subclass wraps, as a quantised weight does. None for a plain tensor."""
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if _is_wrapper(tensor) else []

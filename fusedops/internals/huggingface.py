@@ -1,8 +1,46 @@
-"""transformers, from 5.17 to 5.27."""
+"""transformers, from 5.17 to 5.27, and accelerate."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from torch import Tensor
+
+UNHOOKED_FORWARD = "_old_forward"  # where accelerate keeps a module's forward while its hook stands in
 
 
 def compile_on_every_device(compile_config: Any) -> None:
     """`generate` compiles for a CPU only when told so."""
     compile_config._compile_all_devices = True
+
+
+def supports_a_static_cache(model: Any) -> bool:
+    return model._can_compile_fullgraph
+
+
+def advances_as_usual(model: Any) -> bool:
+    from transformers import GenerationMixin
+
+    method = getattr(model._update_model_kwargs_for_generation, "__func__", None)
+    return method is GenerationMixin._update_model_kwargs_for_generation
+
+
+def advance(model: Any, arguments: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """Extends the masks and the positions among `generate`'s arguments by this many tokens."""
+    return model._update_model_kwargs_for_generation({}, arguments, model.config.is_encoder_decoder, tokens)
+
+
+def attention_implementation(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def is_the_callers(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def pad_token(generation_config: Any) -> Tensor | None:
+    return generation_config._pad_token_tensor
+
+
+def decoding_mode(model: Any) -> AbstractContextManager[object]:
+    """On a GPU, 5.17 runs experts in another way while it decodes."""
+    return getattr(model, "_optimize_model_for_decode", nullcontext)()

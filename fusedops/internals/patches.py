@@ -1,8 +1,8 @@
-"""The four changes that we make to other libraries."""
+"""The five changes that we make to other libraries."""
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -85,3 +85,21 @@ def edit_inductors_python(edit: Callable[[str], str]) -> None:
         return module, kernels
 
     PythonWrapperCodegen.generate = generate_and_edit  # type: ignore[method-assign, assignment]
+
+
+@cache
+def replace_decoding_loop(loop: Callable[..., Any]) -> None:
+    """`generate` then calls `loop(stock, model, input_ids, **rest)` for greedy search and sampling.
+
+    Its public hook, `custom_generate`, drops the streamer and the tokenizer, takes beam search too, and has to be
+    passed down through each model's own `generate`.
+    """
+    from transformers import GenerationMixin
+
+    stock: Any = GenerationMixin._sample
+
+    @wraps(stock)
+    def sample(*args: Any, **kwargs: Any) -> Any:
+        return loop(stock, *args, **kwargs)
+
+    GenerationMixin._sample = sample  # type: ignore[method-assign]

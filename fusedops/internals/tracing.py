@@ -48,10 +48,6 @@ def compiled_code() -> CodeType:
     return TracingContext.get().traced_code[0]
 
 
-def uncompiled(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
-
-
 @contextmanager
 def tracing_under(mode: Any) -> Iterator[None]:
     """Enters a fake mode, by default the backend's. torch 2.10 must not find another in the context meanwhile."""

@@ -65,7 +65,7 @@ def fuse_written_out(edit: Edit, root: Node) -> None:
     y, scaled = _scaling(after_casts(root), divides=power == 0.5)
 
     weight = None
-    for gain, other in operands(scaled, aten.mul):
+    for gain, other in operands(scaled, aten.mul) if scaled is not measured else ():  # x may be a product itself
         if is_channel_vector(gain, y) and is_tensor(other) and not is_channel_vector(other, y):
             weight, scaled = gain, before_widening(other)
     uncentered = _uncentered(scaled)

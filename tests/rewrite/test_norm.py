@@ -176,3 +176,14 @@ def test_a_dynamic_epsilon_is_guarded(inputs):
     compiled = torch.compile(llama, backend="fusedops", dynamic=True)
     for eps in (1e-3, 0.5):
         torch.testing.assert_close(compiled(x, w, eps), llama(x, w, eps))
+
+
+@pytest.mark.parametrize(("shape", "other"), [((1, 1, 32), ()), ((32,), (5, 32))], ids=["one-row", "many"])
+def test_an_input_that_is_a_product_keeps_its_factor(device, shape, other):
+    """Gemma scales its embeddings, and a single token's looks like a gain."""
+
+    def norm(a, b):
+        x = a * b
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    check(norm, torch.randn(shape, device=device), torch.randn(other, device=device), norm=1)

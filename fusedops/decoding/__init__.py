@@ -1,0 +1,1 @@
+"""The decoding loop, which knows nothing of transformers."""

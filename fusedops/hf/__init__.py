@@ -1,0 +1,1 @@
+"""All that knows transformers, peft, sentence-transformers or diffusers."""

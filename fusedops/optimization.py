@@ -1,0 +1,42 @@
+"""`fusedops.optimize` and `fusedops.restore`."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fusedops.hf import parts
+from fusedops.options import Options
+
+Model = TypeVar("Model")
+
+
+def optimize(model: Model, /, **options: Any) -> Model:
+    """Makes the model's usual methods fast, in place, and returns it. Each part compiles on its first call.
+
+    It takes any module, or a pipeline of transformers or diffusers. The options are those of the backend.
+    """
+    from fusedops.part import Part  # it imports Inductor, which takes seconds
+
+    found, parsed = parts.find(model, "optimize"), Options.parse(options)
+    for module, feeds_another in found.items():
+        wanted = replace(parsed, skip_padding=False) if feeds_another else parsed
+        if part := Part.of(module):
+            if part.options == wanted and part.is_installed():
+                continue
+            part.remove()
+        Part(module, wanted).install()
+    if any(map(parts.generates, found)):
+        from fusedops.hf.generation import take_over_decoding  # it imports transformers
+
+        take_over_decoding()
+    return model
+
+
+def restore(model: Model, /) -> Model:
+    """Undoes `optimize` for the model and all that it holds, frees what `generate()` kept, and returns the model."""
+    from fusedops.part import Part
+
+    for root in parts.roots(model, "restore"):
+        for module in root.modules():
+            if part := Part.of(module):
+                part.remove()
+    return model

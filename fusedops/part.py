@@ -1,0 +1,143 @@
+"""A part: a module whose `forward` `optimize` has replaced, on that one object."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property, update_wrapper
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from fusedops.compiler import compile_function
+from fusedops.decoding.decoder import Decoder
+from fusedops.internals.huggingface import UNHOOKED_FORWARD
+from fusedops.internals.modules import REPLICATE
+from fusedops.options import Options
+
+ARGUMENTS = r"L\['(kw)?args'\]"
+
+_is_generating = ContextVar("is_generating", default=False)
+
+
+def _forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+class Part:
+    # By the module's id. A part lives as long as something can call it, and keeps its module alive.
+    _all: ClassVar["WeakValueDictionary[int, Part]"] = WeakValueDictionary()
+
+    def __init__(self, module: nn.Module, options: Options) -> None:
+        self.module, self.options, self.name = module, options, type(module).__name__
+        self.is_active = True
+        self.overrides: list[Override] = []
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Part | None":
+        return cls._all.get(id(module))
+
+    def install(self) -> None:
+        """accelerate's hooks stay outside, since they come and go, and take what was above them along."""
+        module = self.module
+        self.overrides = [Forward(self, UNHOOKED_FORWARD if UNHOOKED_FORWARD in vars(module) else "forward")]
+        self.overrides += [Replicate(self, REPLICATE)]
+        self.overrides += [Generate(self, "generate")] if hasattr(type(module), "generate") else []
+        vars(module).update({each.name: each for each in self.overrides})
+        self._all[id(module)] = self
+
+    def is_installed(self) -> bool:
+        """Also under wrappers that were put around it since."""
+        forward: Any = self.overrides[0]
+        places = (vars(self.module).get(name) for name in ("forward", UNHOOKED_FORWARD))
+        return any(each and inspect.unwrap(each, stop=lambda inner: inner is forward) is forward for each in places)
+
+    def remove(self) -> None:
+        """Where someone else has wrapped an override since, it stays, and only passes calls on."""
+        self.is_active = False
+        del self._all[id(self.module)]
+        self.uninstall_from(self.module)
+        for cached in ("packed", "padded", "decoder"):
+            vars(self).pop(cached, None)
+
+    def uninstall_from(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        for name, each in list(attributes.items()):
+            if isinstance(each, Override) and each.part is self:
+                if each.was_in_class and name == each.name:
+                    del attributes[name]
+                else:
+                    attributes[name] = each.plain
+
+    @cached_property
+    def packed(self) -> Callable[..., Any]:
+        return compile_function(_forward, self.name, self.options, ARGUMENTS)
+
+    @cached_property
+    def padded(self) -> Callable[..., Any]:
+        options = replace(self.options, skip_padding=False)
+        return compile_function(_forward, self.name, options, ARGUMENTS)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.name, self.options)
+
+
+class Override:
+    """Stands among a module's attributes in place of a method, and has that method's signature."""
+
+    def __init__(self, part: Part, name: str) -> None:
+        plain = getattr(part.module, name)
+        update_wrapper(self, plain, updated=())  # type: ignore[arg-type]
+        self.part, self.name, self.plain = part, name, plain
+        self.was_in_class = name not in vars(part.module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model is a plain one, which loads without fusedops."""
+        return self.plain.__reduce__() if self.was_in_class else (copy.copy, (self.plain,))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """So is a copy. It has no attributes yet, so it gives its class's method."""
+        return copy.deepcopy(self.plain, memo)
+
+
+class Forward(Override):
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` names its trace after it."""
+        return inspect.unwrap(self.plain).__code__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        part = self.part
+        # Inside another part, or the user's own compile, it is traced with the rest.
+        if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced():
+            return self.plain(*args, **kwargs)
+        packs = part.options.skip_padding and not _is_generating.get()
+        return (part.packed if packs else part.padded)(self.plain, args, kwargs)
+
+
+class Generate(Override):
+    """What a forward returns here feeds the next one, so its padding stays."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        token = _is_generating.set(True)
+        try:
+            return self.plain(*args, **kwargs)
+        finally:
+            _is_generating.reset(token)
+
+
+class Replicate(Override):
+    """`nn.DataParallel`'s replicas are made anew for each call, and run eagerly."""
+
+    def __call__(self) -> nn.Module:
+        replica = self.plain()
+        self.part.uninstall_from(replica)
+        return replica
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -1,0 +1,70 @@
+"""What our loop does not take runs transformers' own, on the fused forward."""
+
+import pytest
+import torch
+import transformers as hf
+
+import fusedops
+from tests.optimize.harness import assert_same_generation, generator, prompts, twins
+from tests.rewrite.models import counts
+
+
+class Colder(hf.TemperatureLogitsWarper):
+    def __call__(self, input_ids, scores):
+        return -scores
+
+
+class AtNine(hf.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return torch.full((len(input_ids),), input_ids.shape[1] == 9, device=input_ids.device)
+
+
+OTHERS = {
+    "beams": ({"num_beams": 3}, None),
+    "processor": ({"logits_processor": [Colder(2.0)]}, "it has no rule for this Colder"),
+    "criterion": ({"stopping_criteria": [AtNine()]}, "it has no rule for AtNine"),
+    "ngrams": ({"no_repeat_ngram_size": 2}, "it has no rule for this NoRepeatNGramLogitsProcessor"),
+    "no-cache": ({"use_cache": False}, "there is no cache"),
+    "hidden-states": ({"output_hidden_states": True}, "output_hidden_states is set"),
+    "static": ({"cache_implementation": "static", "disable_compile": True}, "disable_compile is set"),
+}
+
+
+@pytest.mark.slow_unless("beams|processor|criterion")
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_result_is_stocks(device, name, reports, refusals):
+    (model, eager), (settings, reason) = twins("llama", device), OTHERS[name]
+    for length in (7, 4):
+        assert_same_generation(model, eager, prompts(model, length=length), **settings)
+    assert refusals == ([reason] * 2 if reason else [])
+    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama") for report in reports)
+
+
+def test_assisted_decoding(device, reports):
+    model, eager = twins("llama", device, num_hidden_layers=1)
+    inputs = prompts(model, rows=1) | {"max_new_tokens": 8}
+    helper = generator("llama", device, num_hidden_layers=1)
+    assert torch.equal(model.generate(**inputs, assistant_model=helper), eager.generate(**inputs))
+    assert reports and all(report.fused == counts("llama", 1) for report in reports)
+
+
+def test_a_prompt_of_embeddings(device, refusals):
+    model, eager = twins("llama", device, num_hidden_layers=1)
+    assert_same_generation(model, eager, {"inputs_embeds": torch.randn(2, 5, 64, device=device)})
+    assert refusals == ["the prompt is not a batch of tokens"]
+
+
+def test_a_model_that_drops_its_cache_on_the_way(device, refusals):
+    """Phi-3 does that where its rotary tables change."""
+    model, eager = twins("phi3", device, original_max_position_embeddings=14, num_hidden_layers=1)
+    assert_same_generation(model, eager, prompts(model), max_new_tokens=5, eos_token_id=None)
+    assert not refusals
+    assert model.generate(**prompts(model), max_new_tokens=10, eos_token_id=None).shape == (3, 17)
+    assert refusals == ["the model's inputs depend on its cache"]
+
+
+def test_other_models_keep_transformers_loop(device, reports):
+    model, eager = twins("llama", device)
+    for each in (eager, fusedops.restore(model)):
+        each.generate(**prompts(eager), max_new_tokens=3)
+    assert not reports
