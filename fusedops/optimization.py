@@ -1,6 +1,5 @@
 """`fusedops.optimize` and `fusedops.restore`."""
 
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from fusedops.hf import parts
@@ -18,7 +17,7 @@ def optimize(model: Model, /, **options: Any) -> Model:
 
     found, parsed = parts.find(model, "optimize"), Options.parse(options)
     for module, feeds_another in found.items():
-        wanted = replace(parsed, skip_padding=False) if feeds_another else parsed
+        wanted = parsed.for_a_feeder() if feeds_another else parsed
         if part := Part.of(module):
             if part.options == wanted and part.is_installed():
                 continue

@@ -1,7 +1,7 @@
 """Splits `torch.compile`'s mode and options into ours and Inductor's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusedops.report import FAMILIES
@@ -12,6 +12,13 @@ class Options:
     families: tuple[str, ...] = FAMILIES
     skip_padding: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)
+
+    def for_a_feeder(self) -> "Options":
+        """For a graph whose results other graphs read. They may read padded rows, and after its next replay."""
+        inductor = (
+            self.inductor | {"triton.cudagraphs": False} if self.inductor.get("triton.cudagraphs") else self.inductor
+        )
+        return replace(self, skip_padding=False, inductor=inductor)
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> "Options":

@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cached_property, update_wrapper
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -44,7 +43,7 @@ class Part:
         """accelerate's hooks stay outside, since they come and go, and take what was above them along."""
         module = self.module
         self.overrides = [Forward(self, UNHOOKED_FORWARD if UNHOOKED_FORWARD in vars(module) else "forward")]
-        self.overrides += [Replicate(self, REPLICATE)]
+        self.overrides += [GetState(self, "__getstate__"), Replicate(self, REPLICATE)]
         self.overrides += [Generate(self, "generate")] if hasattr(type(module), "generate") else []
         vars(module).update({each.name: each for each in self.overrides})
         self._all[id(module)] = self
@@ -59,12 +58,11 @@ class Part:
         """Where someone else has wrapped an override since, it stays, and only passes calls on."""
         self.is_active = False
         del self._all[id(self.module)]
-        self.uninstall_from(self.module)
-        for cached in ("packed", "padded", "decoder"):
+        self.uninstall_from(vars(self.module))
+        for cached in ("forward", "forward_in_generate", "decoder"):
             vars(self).pop(cached, None)
 
-    def uninstall_from(self, module: nn.Module) -> None:
-        attributes = vars(module)
+    def uninstall_from(self, attributes: dict[str, Any]) -> None:
         for name, each in list(attributes.items()):
             if isinstance(each, Override) and each.part is self:
                 if each.was_in_class and name == each.name:
@@ -73,13 +71,13 @@ class Part:
                     attributes[name] = each.plain
 
     @cached_property
-    def packed(self) -> Callable[..., Any]:
+    def forward(self) -> Callable[..., Any]:
         return compile_function(_forward, self.name, self.options, ARGUMENTS)
 
     @cached_property
-    def padded(self) -> Callable[..., Any]:
-        options = replace(self.options, skip_padding=False)
-        return compile_function(_forward, self.name, options, ARGUMENTS)
+    def forward_in_generate(self) -> Callable[..., Any]:
+        options = self.options.for_a_feeder()
+        return self.forward if options == self.options else compile_function(_forward, self.name, options, ARGUMENTS)
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -89,6 +87,8 @@ class Part:
 class Override:
     """Stands among a module's attributes in place of a method, and has that method's signature."""
 
+    __slots__ = ("__dict__", "name", "part", "plain", "was_in_class")  # a wrapper around it copies `__dict__`
+
     def __init__(self, part: Part, name: str) -> None:
         plain = getattr(part.module, name)
         update_wrapper(self, plain, updated=())  # type: ignore[arg-type]
@@ -96,11 +96,11 @@ class Override:
         self.was_in_class = name not in vars(part.module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model is a plain one, which loads without fusedops."""
+        """Where a wrapper holds it, out of `GetState`'s reach."""
         return self.plain.__reduce__() if self.was_in_class else (copy.copy, (self.plain,))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """So is a copy. It has no attributes yet, so it gives its class's method."""
+        """The module's copy has no attributes yet, so it gives its class's method."""
         return copy.deepcopy(self.plain, memo)
 
 
@@ -115,12 +115,11 @@ class Forward(Override):
         # Inside another part, or the user's own compile, it is traced with the rest.
         if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced():
             return self.plain(*args, **kwargs)
-        packs = part.options.skip_padding and not _is_generating.get()
-        return (part.packed if packs else part.padded)(self.plain, args, kwargs)
+        return (part.forward_in_generate if _is_generating.get() else part.forward)(self.plain, args, kwargs)
 
 
 class Generate(Override):
-    """What a forward returns here feeds the next one, so its padding stays."""
+    """What a forward returns here feeds the next one."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         token = _is_generating.set(True)
@@ -130,12 +129,21 @@ class Generate(Override):
             _is_generating.reset(token)
 
 
+class GetState(Override):
+    """A copy or a pickle is a plain model, which loads without fusedops."""
+
+    def __call__(self) -> Any:
+        state = dict(self.plain())
+        self.part.uninstall_from(state)
+        return state
+
+
 class Replicate(Override):
     """`nn.DataParallel`'s replicas are made anew for each call, and run eagerly."""
 
     def __call__(self) -> nn.Module:
         replica = self.plain()
-        self.part.uninstall_from(replica)
+        self.part.uninstall_from(vars(replica))
         return replica
 
 

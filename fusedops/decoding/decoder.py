@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,8 +19,7 @@ MOST_KEPT_BYTES = 4 << 30
 
 class Decoder:
     def __init__(self, name: str, options: Options) -> None:
-        inductor = options.inductor | {"triton.cudagraphs": False}  # the step is recorded as a whole
-        self._name, self._options = name, replace(options, skip_padding=False, inductor=inductor)
+        self._name, self._options = name, options.for_a_feeder()
         self._forwards: dict[Callable[..., None], Callable[..., None]] = {}
         self._idle: dict[torch.device, Workspace] = {}
         self._watch: object = None

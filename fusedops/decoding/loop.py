@@ -67,10 +67,8 @@ class Loop:
         while True:
             length += 1
             while len(pending) > (length < max_length and _runs_ahead(repeat)):
-                step = pending.popleft()
-                is_last = _has_finished(step)
-                yield step
-                if is_last:
+                yield (step := _await(pending.popleft()))
+                if step.report[-1] == Status.FINISHED:
                     return
             if length >= max_length:
                 return
@@ -135,10 +133,10 @@ def _runs_ahead(repeat: Repeater | None) -> bool:
     return repeat is not None and repeat.is_recorded
 
 
-def _has_finished(step: Step) -> bool:
+def _await(step: Step) -> Step:
     if step.arrival:
         step.arrival.synchronize()
-    status = int(step.report[-1])
-    if status == Status.NO_PROBABILITIES:
+        step = replace(step, report=step.report.clone(), arrival=None)  # pinned memory is slow to get, so it goes back
+    if step.report[-1] == Status.NO_PROBABILITIES:
         raise RuntimeError("generate: no token can be drawn, because a row's scores hold NaN or +inf, or are all -inf")
-    return status == Status.FINISHED
+    return step

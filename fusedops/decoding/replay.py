@@ -107,12 +107,14 @@ class Recordings:
         """`torch.cuda.graph` would wait for the GPU, and empty the allocator's cache."""
         self._stream = self._stream or torch.cuda.Stream(self.device)
         graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._graphs.values()), None)
+        self._stream.wait_stream(torch.cuda.current_stream())
         with _capturing, torch.cuda.stream(self._stream):
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
         return graph
 
 

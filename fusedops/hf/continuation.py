@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedops.decoding.choice import Choice
 from fusedops.decoding.workspace import Workspace
 from fusedops.hf.inputs import STEADY_TENSORS, StepInputs, read_inputs
-from fusedops.hf.step import Inputs, Layer, Names
+from fusedops.hf.step import Encoded, Inputs, Layer, Names
 from fusedops.internals.huggingface import is_the_callers
 from fusedops.refusal import require
 
@@ -91,7 +91,8 @@ class Continuation:
         if positions is not None:
             positions = space.copy("positions", positions.expand(len(self._prompt), 1), varying=[0])
         if encoded is not None:
-            encoded = space.copy("encoded", encoded, varying=(0, 1))
+            fields = {name: space.copy(f"encoded {name}", x, varying=(0, 1)) for name, x in encoded.fields.items()}
+            encoded = Encoded(encoded.kind, fields)
         for name in others.keys() & set(STEADY_TENSORS):
             others[name] = space.copy(name, others[name], varying=(0, 1))
         self._inputs = StepInputs(self._inputs.mask, positions, encoded, others)

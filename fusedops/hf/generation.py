@@ -63,6 +63,7 @@ def _check_model(model: Any, prompt: Tensor) -> None:
     require(huggingface.supports_a_static_cache(model), "the model does not support a cache of fixed size")
     require(huggingface.attention_implementation(model) in ("sdpa", "eager"), "its attention is another library's")
     require(prompt.device == model.device and prompt.device.type in ("cpu", "cuda"), "the prompt is on another device")
+    require(len(set(getattr(model, "hf_device_map", {}).values())) <= 1, "the model lies on several devices")
     require(prompt.dim() == 2 and prompt.numel() > 0, "the prompt is not a batch of tokens")
     # transformers leaves hooks behind that collect hidden states. They do nothing in a call that asks for none.
     hooks = (getattr(hook, "__module__", None) for hook in forward_hooks(model))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor
 
-from fusedops.hf.step import Names
+from fusedops.hf.step import Encoded, Names
 from fusedops.internals.huggingface import advance, advances_as_usual
 from fusedops.refusal import Refusal, require
 
@@ -20,7 +20,7 @@ STEADY_TENSORS = ("attention_mask", "token_type_ids")
 class StepInputs:
     mask: Tensor  # over the prompt
     positions: Tensor | None  # of the first step
-    encoded: Tensor | None
+    encoded: Encoded | None
     others: dict[str, Any]
 
 
@@ -48,9 +48,9 @@ def read_inputs(model: Any, prompt: Tensor, arguments: dict[str, Any], names: Na
 
     mask, positions = first.pop(names.mask, None), first.pop(names.positions, None)
     mask = torch.ones_like(prompt) if mask is None else mask[:, :-1]
-    encoded = first.pop("encoder_outputs")[0] if model.config.is_encoder_decoder else None
+    encoded = _read_encoded(first.pop("encoder_outputs", None)) if model.config.is_encoder_decoder else None
     require(mask.shape == prompt.shape, "the mask is not the size of the prompt")
-    require(positions is None or positions.shape[1:] == (1,), "a token has several positions")
+    require(positions is None or positions.shape[1:] == (1,), "the positions are not the last token's")
     for name, each in first.items():
         is_known = isinstance(each, bool | int) or (name in STEADY_TENSORS and each.dim() == 2)
         require(is_known and (name != "logits_to_keep" or each in (0, 1)), f"the model is given {name}")
@@ -63,12 +63,27 @@ def _inputs_of_step(step: int, model: Any, prompt: Tensor, arguments: dict[str, 
     cache.layers.append(_UnreadableLayer())
     cache = hf.EncoderDecoderCache(cache, hf.DynamicCache()) if model.config.is_encoder_decoder else cache
     later = advance(model, arguments | {names.cache: cache}, step)
-    inputs = model.prepare_inputs_for_generation(F.pad(prompt, (0, step)), next_sequence_length=1, **later)
+    try:
+        inputs = model.prepare_inputs_for_generation(F.pad(prompt, (0, step)), next_sequence_length=1, **later)
+    except (AttributeError, LookupError, TypeError) as error:  # the cache that it is shown is empty
+        raise Refusal(f"the model cannot prepare a step's inputs beforehand: {error!r}") from error
     inputs = {name: each for name, each in inputs.items() if each is not None}
     tokens = inputs.pop(names.tokens, None)
     require(inputs.pop(names.cache, None) is cache, "the model does not pass its cache on")
     require(tokens is not None and tokens.shape == (len(prompt), 1), "a step reads more than the last token")
+    shapes = (getattr(inputs[name], "ndim", None) for name in (names.mask, names.positions) if name in inputs)
+    require(all(axes == 2 for axes in shapes), "a token has several positions, or the mask more than two axes")
     return inputs
+
+
+def _read_encoded(output: Any) -> Encoded:
+    """Some encoders give a mask too. Their hidden states and attentions, which are tuples, are only for the caller."""
+    require(isinstance(output, hf.utils.ModelOutput), "the encoder's output has no names")
+    fields = {name: each for name, each in output.items() if name not in ("hidden_states", "attentions")}
+    require(
+        all(isinstance(each, Tensor) and each.dim() > 1 for each in fields.values()), "the encoder's output is unusual"
+    )
+    return Encoded(type(output), fields)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import transformers as hf
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
 
 Layer = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, tokens, head size]
 
@@ -28,6 +27,14 @@ class Names:
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """An encoder's output."""
+
+    kind: type
+    fields: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
 class Inputs:
     names: Names
     last: Tensor
@@ -37,7 +44,7 @@ class Inputs:
     mask: Tensor  # [batch, capacity], and true past the prompt
     window: int | None
     positions: Tensor | None  # of `last`
-    encoded: Tensor | None
+    encoded: Encoded | None
     cross_layers: list[Layer]
     others: dict[str, Any]  # the same at every step
 
@@ -83,7 +90,7 @@ def decode(model: Any, inputs: Inputs) -> None:
         arguments[names.positions] = inputs.positions.clone()
         inputs.positions.add_(1)
     if inputs.encoded is not None:
-        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=inputs.encoded)  # type: ignore[arg-type]
+        arguments["encoder_outputs"] = inputs.encoded.kind(**inputs.encoded.fields)
         cache = hf.EncoderDecoderCache(cache, hf.Cache(layers=[FullLayer(layer) for layer in inputs.cross_layers]))
     arguments[names.cache] = cache
     inputs.logits.copy_(model(**arguments, return_dict=True).logits[:, -1])

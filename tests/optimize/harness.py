@@ -19,9 +19,9 @@ def generator(name, device, dtype=torch.float32, **sizes):
     return build(name, device, dtype, auto=HEADS.get(name, hf.AutoModelForCausalLM), sizes=sizes)
 
 
-def twins(name, device, **sizes):
-    """An optimized model, and an eager one."""
-    model = generator(name, device, **sizes)
+def twins(name, device, layers=1, **sizes):
+    """An optimized model, and an eager one. Each layer of a decoder-only model takes seconds to trace."""
+    model = generator(name, device, **sizes, **({} if name in HEADS else {"num_hidden_layers": layers}))
     return fusedops.optimize(copy.deepcopy(model)), model
 
 

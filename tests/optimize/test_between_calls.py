@@ -88,7 +88,7 @@ def test_a_changed_model_is_noticed(device, change, recordings, ours):
     inputs = prompts(model) | {"eos_token_id": None}
     before, _ = assert_same_generation(model, eager, inputs)
     for each in (model, eager):
-        change(each.model.layers[1])
+        change(each.model.layers[0])
     after, _ = assert_same_generation(model, eager, inputs)
     assert recordings and not torch.equal(before.sequences, after.sequences)
 
@@ -111,7 +111,7 @@ def test_pefts_adapters_switch_and_merge(device, recordings, ours):
     config = peft.LoraConfig(
         r=4, target_modules=["v_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
     )
-    eager = peft.get_peft_model(generator("llama", device), config).eval()
+    eager = peft.get_peft_model(generator("llama", device, num_hidden_layers=1), config).eval()
     eager.add_adapter("other", config)
     model = fusedops.optimize(copy.deepcopy(eager.to(device).eval()))
     inputs = prompts(model) | {"eos_token_id": None}
@@ -139,7 +139,7 @@ def test_a_model_that_counts_in_python_is_never_replayed(device, recordings, our
             self.calls += 1
             return x / self.calls
 
-    model, eager = twins("llama", device, num_hidden_layers=1)
+    model, eager = twins("llama", device)
     model.model.norm, eager.model.norm = Fading(), Fading()
     assert_same_generation(model, eager, prompts(model), max_new_tokens=5, eos_token_id=None)
     assert model.model.norm.calls == 5 and not recordings
@@ -147,13 +147,13 @@ def test_a_model_that_counts_in_python_is_never_replayed(device, recordings, our
 
 def test_a_step_with_a_graph_break_is_never_replayed(device, recordings, ours):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    model, eager = twins("llama", device, rope_parameters=rope, max_position_embeddings=11, num_hidden_layers=1)
+    model, eager = twins("llama", device, rope_parameters=rope, max_position_embeddings=11)
     assert_same_generation(model, eager, prompts(model), max_new_tokens=7, eos_token_id=None)
     assert not recordings
 
 
 def test_inference_mode_comes_and_goes(device, recordings, ours):
-    model, eager = twins("llama", device, num_hidden_layers=1)
+    model, eager = twins("llama", device)
     for is_on in (True, False, True):
         with torch.inference_mode(is_on):
             assert_same_generation(model, eager, prompts(model))
@@ -188,7 +188,7 @@ def test_an_interrupt_leaves_the_model_usable(device, recordings, ours):
 
 
 def test_the_cache_goes_when_the_model_moves(device, ours):
-    model, _ = twins("llama", device, num_hidden_layers=1)
+    model, _ = twins("llama", device)
     model.generate(**prompts(model), max_new_tokens=5)
     assert workspaces(model)
     model.double()

@@ -6,7 +6,8 @@ import transformers as hf
 
 import fusedops
 from fusedops.decoding import loop
-from sweep.trial import tensors_in
+from sweep import decoding
+from sweep.trial import Outcome, tensors_in
 from tests.accuracy import assert_accurate
 from tests.optimize.harness import EVERYTHING, Streamer, assert_same_generation, cache_of, generator, prompts, twins
 from tests.rewrite.models import LAYERS, counts, exact_twin
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("ours")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "t5", "whisper", "qwen3", "gemma2", "phi3", "gpt_neox"])
 def test_tokens_logits_and_the_cache_are_stocks(device, name, reports):
     """Ten tokens take the windows past full."""
-    model, eager = twins(name, device)
+    model, eager = twins(name, device, LAYERS)
     actual, expected = map(cache_of, assert_same_generation(model, eager, prompts(model), eos_token_id=None))
     assert type(actual) is type(expected) and actual.get_seq_length() == expected.get_seq_length()
     torch.testing.assert_close(list(tensors_in(actual)), list(tensors_in(expected)), atol=1e-4, rtol=1e-4)
@@ -48,7 +49,7 @@ def test_one_text_costs_each_part_one_more_graph(device, name, reports):
     for rows, length in [(1, 5), (3, 9), (1, 30), (2, 2)]:
         assert_same_generation(model, eager, prompts(model, rows, length))
     assert len(reports) == 6
-    assert [report.fused for report in reports if any(report.fused.values())] == [counts(name)] * 4
+    assert [report.fused for report in reports if any(report.fused.values())] == [counts(name, 1)] * 4
 
 
 def test_it_stops_where_stock_does(device, ahead):
@@ -125,6 +126,11 @@ def test_a_padded_prompt_for_whispers_decoder(device):
     settings = {"max_new_tokens": 6, "suppress_tokens": None, "begin_suppress_tokens": None} | EVERYTHING
     actual, expected = (hf.GenerationMixin.generate(each, **inputs, **settings) for each in (model, eager))
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_encoder_that_also_gives_a_mask():
+    assert decoding.run("moonshine") == Outcome("moonshine", "right", error=pytest.approx(0, abs=1e-4))
 
 
 def test_a_returned_cache_is_the_callers(device, refusals):

@@ -116,9 +116,32 @@ def test_a_copy_has_its_own_weights(device, reports):
     twin, inputs = copy.deepcopy(model), prompts(eager)
     model.lm_head.weight.data.zero_()
     assert_same_generation(twin, eager, inputs)
-    assert not reports
+    assert not reports and vars(twin).keys() == vars(copy.copy(model)).keys() == vars(eager).keys()
     assert_same_generation(fusedops.optimize(twin), eager, inputs)
     assert len(reports) == 3
+
+
+def test_a_copy_of_a_model_with_accelerates_hook_has_its_own_weights():
+    model = hooks.add_hook_to_module(fusedops.optimize(torch.nn.LayerNorm(16)), hooks.ModelHook())
+    expected = model(x := torch.randn(3, 16))
+    twin = copy.deepcopy(model)
+    model.weight.data.zero_()
+    torch.testing.assert_close(twin(x), expected)
+
+
+def test_only_the_outermost_call_gets_a_modes_cuda_graphs(monkeypatch):
+    """Their results do not outlive the next replay."""
+    seen, compile_fx = [], compiler.compile_fx
+
+    def note(module, inputs, config_patches):
+        seen.append(config_patches.get("triton.cudagraphs", False))
+        return compile_fx(module, inputs, config_patches)
+
+    monkeypatch.setattr(compiler, "compile_fx", note)
+    model = fusedops.optimize(generator("gpt2", "cpu", num_hidden_layers=1), mode="reduce-overhead")
+    model.generate(**prompts(model), max_new_tokens=2)
+    model(**prompts(model))
+    assert seen == [False, False, False, True]
 
 
 def test_a_replica_for_data_parallel_uses_its_own_weights():

@@ -1,5 +1,7 @@
 """What our loop does not take runs transformers' own, on the fused forward."""
 
+from types import MethodType
+
 import pytest
 import torch
 import transformers as hf
@@ -37,11 +39,11 @@ def test_the_result_is_stocks(device, name, reports, refusals):
     for length in (7, 4):
         assert_same_generation(model, eager, prompts(model, length=length), **settings)
     assert refusals == ([reason] * 2 if reason else [])
-    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama") for report in reports)
+    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama", 1) for report in reports)
 
 
 def test_assisted_decoding(device, reports):
-    model, eager = twins("llama", device, num_hidden_layers=1)
+    model, eager = twins("llama", device)
     inputs = prompts(model, rows=1) | {"max_new_tokens": 8}
     helper = generator("llama", device, num_hidden_layers=1)
     assert torch.equal(model.generate(**inputs, assistant_model=helper), eager.generate(**inputs))
@@ -49,14 +51,14 @@ def test_assisted_decoding(device, reports):
 
 
 def test_a_prompt_of_embeddings(device, refusals):
-    model, eager = twins("llama", device, num_hidden_layers=1)
+    model, eager = twins("llama", device)
     assert_same_generation(model, eager, {"inputs_embeds": torch.randn(2, 5, 64, device=device)})
     assert refusals == ["the prompt is not a batch of tokens"]
 
 
 def test_a_model_that_drops_its_cache_on_the_way(device, refusals):
     """Phi-3 does that where its rotary tables change."""
-    model, eager = twins("phi3", device, original_max_position_embeddings=14, num_hidden_layers=1)
+    model, eager = twins("phi3", device, original_max_position_embeddings=14)
     assert_same_generation(model, eager, prompts(model), max_new_tokens=5, eos_token_id=None)
     assert not refusals
     assert model.generate(**prompts(model), max_new_tokens=10, eos_token_id=None).shape == (3, 17)
@@ -68,3 +70,17 @@ def test_other_models_keep_transformers_loop(device, reports):
     for each in (eager, fusedops.restore(model)):
         each.generate(**prompts(eager), max_new_tokens=3)
     assert not reports
+
+
+def test_a_model_that_reads_its_cache_to_prepare_a_step(device, refusals):
+    def prepare(self, input_ids, **arguments):
+        cache = arguments.get("cache", arguments.get("past_key_values"))
+        assert cache.layers[1] is not None
+        return hf.GenerationMixin.prepare_inputs_for_generation(self, input_ids, **arguments)
+
+    model, eager = twins("llama", device, layers=2)
+    model.prepare_inputs_for_generation = MethodType(prepare, model)
+    assert torch.equal(
+        *(each.generate(torch.full((2, 3), 7, device=device), max_new_tokens=2) for each in (model, eager))
+    )
+    assert len(refusals) == 1 and "IndexError" in refusals[0]
