@@ -10,7 +10,6 @@ from itertools import count
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from fusedops.backend import backend
@@ -51,7 +50,6 @@ def _compiling(entry: CodeType, name: str, sources: str, code: CodeType) -> Iter
     with (
         compiler_config.patch(dynamic_sources=sources if code is entry else ""),
         shape_config.patch(use_duck_shape=False),
-        torch.backends.nnpack.flags(enabled=False),  # or a fake convolution guards on a batch of 16
         dynamo_config.patch(
             assume_static_by_default=code is entry,
             recompile_limit=dynamo_config.accumulated_recompile_limit,

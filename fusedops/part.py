@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fusedops.compiler import compile_function
 from fusedops.decoding.decoder import Decoder
+from fusedops.internals.dispatch import is_view
 from fusedops.internals.huggingface import UNHOOKED_FORWARD
 from fusedops.internals.modules import REPLICATE
 from fusedops.options import Options
@@ -115,6 +116,7 @@ class Forward(Override):
         # Inside another part, or the user's own compile, it is traced with the rest.
         if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced():
             return self.plain(*args, **kwargs)
+        args, kwargs = tuple(map(_on_its_own, args)), {name: _on_its_own(each) for name, each in kwargs.items()}
         return (part.forward_in_generate if _is_generating.get() else part.forward)(self.plain, args, kwargs)
 
 
@@ -145,6 +147,13 @@ class Replicate(Override):
         replica = self.plain()
         self.part.uninstall_from(vars(replica))
         return replica
+
+
+def _on_its_own(argument: Any) -> Any:
+    """Dynamo guards on the tensor that a view is of, so a slice of a batch and a whole one would each get a graph."""
+    return (
+        argument.detach() if type(argument) is Tensor and is_view(argument) and not argument.requires_grad else argument
+    )
 
 
 def _is_traced() -> bool:

@@ -110,8 +110,11 @@ class Loop:
         )
 
     def _kept(self, name: str, rule: Any) -> Any:
+        """A tensor with two axes has a row for each text."""
         tensors = {each.name: x for each in fields(rule) if isinstance(x := getattr(rule, each.name), Tensor)}
-        return replace(rule, **{field: self._workspace.copy(f"{name} {field}", x) for field, x in tensors.items()})
+        for field, x in tensors.items():
+            tensors[field] = self._workspace.copy(f"{name} {field}", x, varying=[0] * (x.dim() == 2))
+        return replace(rule, **tensors)
 
     def _send(self, choice: Choice) -> Step:
         report = choice.report.to("cpu", non_blocking=True, copy=True)

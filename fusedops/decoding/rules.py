@@ -41,12 +41,13 @@ class Ban(Rule):
 @dataclass(frozen=True)
 class RepetitionPenalty(Rule):
     penalty: Tensor
-    start: Tensor  # the first place that counts
+    start: Tensor  # [batch, 1]: the first place that counts
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         batch, vocabulary = scores.shape
         places = torch.arange(history.tokens.shape[1], device=scores.device)
-        tokens = history.tokens.where((self.start <= places) & (places < history.length), vocabulary)
+        tokens = history.tokens.clamp(max=vocabulary)  # a prompt may hold tokens that the model never makes
+        tokens = tokens.where((self.start <= places) & (places < history.length), vocabulary)
         seen = scores.new_zeros(batch, vocabulary + 1, dtype=torch.bool).scatter(1, tokens, True)[:, :-1]
         return torch.where(scores < 0, scores * self.penalty, scores / self.penalty).where(seen, scores)
 

@@ -18,7 +18,7 @@ NEVER = 1 << 62
 
 class Vocabulary:
     def __init__(self, logits: Tensor) -> None:
-        self.size, self.device = logits.shape[-1], logits.device
+        (self.rows, self.size), self.device = logits.shape, logits.device
 
     def flags(self, *tokens: Tensor) -> Tensor:
         """Ids that lie outside the vocabulary do nothing."""
@@ -30,6 +30,12 @@ class Vocabulary:
 
     def ban(self, tokens: Tensor, start: int = 0, stop: int = NEVER) -> Ban:
         return Ban(self.flags(tokens), _count(start), _count(stop))
+
+    def penalty(self, penalty: float, start: Tensor | int | None) -> RepetitionPenalty:
+        """From transformers 5.27 each row's start lies past its padding."""
+        starts = start if isinstance(start, Tensor) else _count(start or 0).expand(self.rows)
+        require(starts.shape == (self.rows,), "the penalty's starts are not one for each row")
+        return RepetitionPenalty(_number(penalty), starts.long()[:, None])
 
 
 def _count(value: int) -> Tensor:
@@ -49,13 +55,17 @@ RULES: dict[type, Callable[[Any, Vocabulary], Rule]] = {
     hf.SuppressTokensAtBeginLogitsProcessor: lambda it, words: words.ban(
         it.begin_suppress_tokens, it.begin_index, it.begin_index + 1
     ),
-    hf.RepetitionPenaltyLogitsProcessor: lambda it, _: RepetitionPenalty(
-        _number(it.penalty), _count(it.prompt_ignore_length or 0)
-    ),
+    hf.RepetitionPenaltyLogitsProcessor: lambda it, words: words.penalty(it.penalty, it.prompt_ignore_length),
     hf.TemperatureLogitsWarper: lambda it, _: Temperature(_number(it.temperature)),
     hf.TopKLogitsWarper: lambda it, words: TopK(min(it.top_k, words.size)),
     hf.TopPLogitsWarper: lambda it, _: TopP(_number(it.top_p, torch.float64)),
     hf.MinPLogitsWarper: lambda it, _: MinP(_number(it.min_p)),
+}
+# A processor or a criterion that has any other attribute comes from a later transformers, and may mean something else.
+SETTINGS = {
+    *("min_length", "min_new_tokens", "prompt_length_to_skip", "eos_token_id", "max_length", "max_position_embeddings"),
+    *("suppress_tokens", "begin_suppress_tokens", "begin_index", "penalty", "prompt_ignore_length", "logits_indices"),
+    *("cu_seq_lens_q", "temperature", "top_k", "top_p", "min_p", "filter_value", "min_tokens_to_keep"),
 }
 
 
@@ -66,6 +76,8 @@ def check_search(processors: Sequence[Any], criteria: Sequence[Any]) -> None:
         require(type(each) in RULES and is_usual, f"it has no rule for this {type(each).__name__}")
     for each in criteria:
         require(type(each) in (hf.MaxLengthCriteria, hf.EosTokenCriteria), f"it has no rule for {type(each).__name__}")
+    for each in (*processors, *criteria):
+        require(vars(each).keys() <= SETTINGS, f"it does not know every setting of {type(each).__name__}")
     require(any(type(each) is hf.MaxLengthCriteria for each in criteria), "the length has no limit")
 
 

@@ -26,6 +26,7 @@ keeping_dispatch_keys = torch._C._PreserveDispatchKeyGuard
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 is_inside_torch_func = torch._C._are_functorch_transforms_active
 is_wrapped_by_torch_func = torch._C._functorch.is_functorch_wrapped_tensor
+is_view = torch.Tensor._is_view
 foreach_copy = torch._foreach_copy_
 
 

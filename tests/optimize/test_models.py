@@ -60,6 +60,13 @@ def test_training_and_evaluation_take_turns(device, reports):
     assert len(reports) == 2
 
 
+def test_a_slice_of_a_batch_shares_its_graph(device, bert, reports):
+    (model, eager), inputs = bert, batch(device, rows=6)
+    for each in ({name: x[:2] for name, x in inputs.items()}, inputs, {name: x[3:] for name, x in inputs.items()}):
+        assert_matches_eager(model(**each), eager, each)
+    assert len(reports) == 1
+
+
 def test_dropout_follows_the_mode(device, bert):
     model, eager = bert
     inputs = batch(device)

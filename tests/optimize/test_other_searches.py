@@ -21,7 +21,14 @@ class AtNine(hf.StoppingCriteria):
         return torch.full((len(input_ids),), input_ids.shape[1] == 9, device=input_ids.device)
 
 
+def from_the_future():
+    warper = hf.TemperatureLogitsWarper(2.0)
+    warper.schedule = "linear"
+    return warper
+
+
 OTHERS = {
+    "newer": ({"logits_processor": [from_the_future()]}, "it does not know every setting of TemperatureLogitsWarper"),
     "beams": ({"num_beams": 3}, None),
     "processor": ({"logits_processor": [Colder(2.0)]}, "it has no rule for this Colder"),
     "criterion": ({"stopping_criteria": [AtNine()]}, "it has no rule for AtNine"),
@@ -39,7 +46,8 @@ def test_the_result_is_stocks(device, name, reports, refusals):
     for length in (7, 4):
         assert_same_generation(model, eager, prompts(model, length=length), **settings)
     assert refusals == ([reason] * 2 if reason else [])
-    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama", 1) for report in reports)
+    most = 3 if name == "hidden-states" else 2  # the first call for those puts transformers' hooks in
+    assert 1 <= len(reports) <= most and all(report.fused == counts("llama", 1) for report in reports)
 
 
 def test_assisted_decoding(device, reports):

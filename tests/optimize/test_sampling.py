@@ -62,7 +62,11 @@ def test_each_token_gets_its_share_of_the_unit_interval():
 @pytest.mark.slow_unless("k-p")
 @pytest.mark.parametrize(
     "settings",
-    [{"top_k": 12, "top_p": 0.9, "temperature": 0.8}, {"top_k": 0, "top_p": 0.6}, {"top_k": 0, "min_p": 0.2}],
+    [
+        {"top_k": 12, "top_p": 0.9, "temperature": 0.8},
+        {"top_k": 0, "top_p": 0.6},
+        {"top_k": 0, "min_p": 0.1, "temperature": 0.4},
+    ],
     ids=["k-p", "p", "min-p"],
 )
 def test_tokens_have_stocks_distribution(device, settings):

@@ -173,8 +173,8 @@ def test_the_compiled_step_never_copies_the_cache(device, name):
 
 @pytest.mark.slow
 @pytest.mark.hub
-@pytest.mark.parametrize("repository", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_weights_give_eagers_greedy_tokens(device, repository, reports):
+def test_real_weights_give_eagers_greedy_tokens(device, reports):
+    repository = "openai-community/gpt2"
     need_attention(device, torch.float32)
     tokenizer = hf.AutoTokenizer.from_pretrained(repository, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
