@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fusedops.compiler import compile_function
 from fusedops.decoding.decoder import Decoder
-from fusedops.internals.dispatch import is_view
+from fusedops.internals.dispatch import is_inside_torch_func, is_view
 from fusedops.internals.huggingface import UNHOOKED_FORWARD
 from fusedops.internals.modules import REPLICATE
 from fusedops.options import Options
@@ -150,11 +150,13 @@ class Replicate(Override):
 
 
 def _on_its_own(argument: Any) -> Any:
-    """Dynamo guards on the tensor that a view is of, so a slice of a batch and a whole one would each get a graph."""
-    return (
-        argument.detach() if type(argument) is Tensor and is_view(argument) and not argument.requires_grad else argument
-    )
+    """Dynamo guards on the tensor that a view is of, so a slice of a batch and a whole one would each get a graph.
+
+    Only tokens and masks are detached, since they can have no derivative to lose.
+    """
+    is_discrete = type(argument) is Tensor and not argument.is_floating_point() and not argument.is_complex()
+    return argument.detach() if is_discrete and is_view(argument) else argument
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or is_inside_torch_func()

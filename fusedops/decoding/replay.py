@@ -128,6 +128,7 @@ class Repeater:
         self._step, self._functions, self._recordings = step, functions, recordings
         self._again: Callable[[], None] | None = None
         self._key: Hashable = None
+        self._earlier: list[GraphCall] = []  # held, so that a tensor that each step makes anew gets another address
         self.is_recorded = False
 
     def __call__(self) -> None:
@@ -146,7 +147,7 @@ class Repeater:
             self.is_recorded = self._again is not None
             if key == self._key and not self._again:
                 self._again = self._shorten(calls, key)
-            self._key = key
+            self._key, self._earlier = key, calls
 
     def _shorten(self, calls: list[GraphCall], key: Hashable) -> Callable[[], None]:
         def call_directly() -> None:

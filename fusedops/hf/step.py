@@ -81,7 +81,7 @@ class FullLayer(hf.DynamicLayer):
 def decode(model: Any, inputs: Inputs) -> None:
     names, filled = inputs.names, inputs.length - 1
     cache: Any = hf.Cache(layers=[FixedLayer(layer, filled) for layer in inputs.layers])
-    # This tells Dynamo that the mask is as long as the cache. Without that, torch 2.10 writes C++ that does not compile.
+    # This tells Dynamo that the mask is as long as the cache. Otherwise torch 2.10 writes C++ that does not compile.
     places = torch.arange(inputs.layers[0][0].shape[2], device=filled.device)
     mask = inputs.mask & (places <= filled)
     if inputs.window is not None:

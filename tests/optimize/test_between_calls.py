@@ -131,9 +131,14 @@ def test_pefts_adapters_switch_and_merge(device, recordings, ours):
     assert tokens() == other and recordings
 
 
-def test_a_model_that_counts_in_python_is_never_replayed(device, recordings, ours):
+@pytest.mark.parametrize("start", [0, 0.0], ids=["int", "float"])
+def test_a_model_that_counts_in_python_is_never_replayed(device, start, recordings, ours):
+    """Dynamo passes a float that changes as a new tensor."""
+
     class Fading(torch.nn.Module):
-        calls = 0
+        def __init__(self):
+            super().__init__()
+            self.calls = start
 
         def forward(self, x):
             self.calls += 1
@@ -141,8 +146,8 @@ def test_a_model_that_counts_in_python_is_never_replayed(device, recordings, our
 
     model, eager = twins("llama", device)
     model.model.norm, eager.model.norm = Fading(), Fading()
-    assert_same_generation(model, eager, prompts(model), max_new_tokens=5, eos_token_id=None)
-    assert model.model.norm.calls == 5 and not recordings
+    assert_same_generation(model, eager, prompts(model), max_new_tokens=7, eos_token_id=None)
+    assert model.model.norm.calls == 7 and not recordings
 
 
 def test_a_step_with_a_graph_break_is_never_replayed(device, recordings, ours):

@@ -199,6 +199,27 @@ def test_other_tracers_see_the_plain_model(device, bert, reports):
     assert not reports and fusedops.explain(model, **inputs).fused == counts("bert")
 
 
+def test_torch_func_sees_the_plain_model(reports):
+    model, x = fusedops.optimize(torch.nn.LayerNorm(16)), torch.randn(3, 16)
+    expected = torch.func.jacrev(lambda row: torch.nn.functional.layer_norm(row, [16]))(x[0])
+    torch.testing.assert_close(torch.func.vmap(torch.func.jacrev(model))(x)[0], expected)
+    assert not reports
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+def test_under_ddp_which_cuts_the_graph(reports):
+    eager, inputs = labelled("llama", "cpu", sizes={"intermediate_size": 4096})
+    model = fusedops.optimize(copy.deepcopy(eager))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2)
+        assert_trains_like_eager(step(wrapped, model, inputs), eager, inputs)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(reports) > 1 and sum(report.fused["attention"] for report in reports) == LAYERS
+
+
 def test_the_children_of_a_container(device, reports):
     models = fusedops.optimize(torch.nn.ModuleDict({"a": torch.nn.ModuleList([torch.nn.LayerNorm(16, device=device)])}))
     x = torch.randn(3, 16, device=device)
