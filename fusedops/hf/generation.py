@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers as hf
+from packaging.version import Version
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
@@ -23,8 +25,9 @@ _log = logging.getLogger("fusedops")
 
 
 def take_over_decoding() -> None:
-    """Of the models that `optimize` was given, and no others."""
-    replace_decoding_loop(_generate)
+    """Of the models that `optimize` was given, and no others. An older transformers prepares its steps otherwise."""
+    if Version(hf.__version__) >= Version("5.17"):
+        replace_decoding_loop(_generate)
 
 
 def _generate(
