@@ -1,5 +1,6 @@
 """What our loop does not take runs transformers' own, on the fused forward."""
 
+import copy
 from types import MethodType
 
 import pytest
@@ -42,12 +43,13 @@ OTHERS = {
 @pytest.mark.slow_unless("beams|processor|criterion")
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_result_is_stocks(device, name, reports, refusals):
-    (model, eager), (settings, reason) = twins("llama", device), OTHERS[name]
+    eager, (settings, reason) = generator("llama", device, num_hidden_layers=1), OTHERS[name]
+    eager(**prompts(eager), output_hidden_states=True)  # transformers adds its hooks once, with a graph break
+    model = fusedops.optimize(copy.deepcopy(eager))
     for length in (7, 4):
         assert_same_generation(model, eager, prompts(model, length=length), **settings)
     assert refusals == ([reason] * 2 if reason else [])
-    most = 3 if name == "hidden-states" else 2  # the first call for those puts transformers' hooks in
-    assert 1 <= len(reports) <= most and all(report.fused == counts("llama", 1) for report in reports)
+    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama", 1) for report in reports)
 
 
 def test_assisted_decoding(device, reports):
