@@ -54,6 +54,7 @@ void add_limits(py::module_& module) {
   module.attr("MAX_SIBLINGS") = kMaxSiblings;
   module.attr("VECTOR_ELEMENTS") = kWidestAccess / size_of(Dtype::kFloat16);
   module.attr("MAX_FEW_ROWS") = FewRowsParams::kMaxRows;
+  module.attr("MAX_HOPPER_FEW_ROWS") = HopperFewRowsParams::kMaxRows;
   module.attr("MIN_SHORT_ROWS") = cpu::kMinShortRows;
   module.attr("MAX_SHORT_ROWS") = cpu::kMaxShortRows;
   module.attr("SHORT_DEPTH") = kShortDepth;

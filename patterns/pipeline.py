@@ -71,6 +71,7 @@ LATE_JOINS = [
     Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),
     Join("linear", (aten.linear, aten.addmm), plain.take_long_product, in_training=True),
     Join("rotary", (CacheRotaryCall.op,), cache.count_at_the_end),
+    Join("linear", (CacheRotaryCall.op,), with_rotary.join_cache_rotary),
 ]
 
 

@@ -66,16 +66,27 @@ struct HeadRotation {
   float eps, gain_offset;
 };
 
+// Where a rotated group's second and third results go instead: token i to row slots[i] of [samples, heads, capacity,
+// dim].
+struct KeyValueCaches {
+  Strided tensors[2];
+  const Index* slots;  // null if there are no caches
+  Index capacity;
+};
+
 // Products of one x, in one launch. They differ only in their weights, biases and results.
 struct LinearGroup {
   LinearProblem parts[kMaxSiblings];
   int count;
 
-  // If present, x is first RMS-normalised, and scaled by gain + gain_offset. Only the kernel for few rows does that.
+  // If present, x is first RMS-normalised, and scaled by gain + gain_offset. Only the kernels for few rows do that.
   Rows gain;
   float eps, gain_offset;
 
-  HeadRotation rotation;  // only Hopper's kernel does that
+  HeadRotation rotation;  // only on Hopper
+  KeyValueCaches caches;  // only there, and for few rows
+
+  bool has_settled_weights;  // no kernel that may still be running writes them
 
   // The parts' columns are cut into tiles of `width`, which are numbered one part after another.
   struct Tile {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "ops/errors.h"
+#include "ops/settled.h"
 
 namespace fusedops::ops {
 namespace {
@@ -70,6 +71,7 @@ void Library::remember(const char* name, Entry entry) { entries()[std::string("f
 
 void Library::call_on_stack(Entry entry, StableIValue* stack) {
   const Pool::Use none(nullptr);  // Python can call an op in the middle of a run, from a signal's handler
+  const RunWrites hidden(/*is_run=*/false);
   StackArguments arguments(stack);
   try {
     entry(arguments);

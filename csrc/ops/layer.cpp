@@ -6,19 +6,32 @@
 #include "cuda/launch/launch.h"
 #include "ops/blas.h"
 #include "ops/norm.h"
+#include "ops/settled.h"
 #include "ops/short_layers.h"
 
 namespace fusedops::ops {
 namespace {
 
-bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                    InputNorm& norm) {
-  std::optional<LinearGroup> group = group_of(call, x, layers, results);
-  if (!group) return false;
-  group->gain = call.rows(norm.gain);
-  group->eps = float(norm.eps);
-  group->gain_offset = float(norm.gain_offset);
-  return cuda::try_linear(*group, call.stream());
+// There is none unless a GPU's own kernels could read the weights as they lie.
+std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
+                                    const std::vector<Tensor>& results) {
+  if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return {};  // the library needs no copy of that
+  const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
+  const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
+  const auto rows = [&](const Operand& weight) {
+    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
+  };
+  LinearGroup group = {};
+  group.has_settled_weights = true;
+  for (Layer& layer : layers) {
+    const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
+    if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
+      return {};
+    group.has_settled_weights &= RunWrites::is_settled(layer.weight) && RunWrites::is_settled(layer.up_weight);
+    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
+                                  dense_axis == 0, int(x.size(-1)),    after};
+  }
+  return group;
 }
 
 bool suits_long_product(const Call& call, const Operand& x, const Operand& weight) {
@@ -104,6 +117,12 @@ void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers
   }
 }
 
+void check_input_norm(const Call& call, const Operand& x, const InputNorm& norm) {
+  call.require_floating(norm.gain);
+  call.require_shape(norm.gain, {x.size(-1)});
+  require_eps(call, norm.eps);
+}
+
 std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std::vector<Layer>& layers) {
   call.bounded(x.size(-1), "the number of inputs");
   std::vector<Tensor> results;
@@ -114,32 +133,26 @@ std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std:
   return results;
 }
 
-std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
-                                    const std::vector<Tensor>& results) {
-  if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return {};  // the library needs no copy of that
-  const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
-  const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
-  const auto rows = [&](const Operand& weight) {
-    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
+bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                    InputNorm& norm, const std::function<void(LinearGroup&)>& complete) {
+  const auto attempt = [&] {
+    std::optional<LinearGroup> group = group_of(call, x, layers, results);
+    if (!group) return false;
+    group->gain = call.rows(norm.gain);
+    group->eps = float(norm.eps);
+    group->gain_offset = float(norm.gain_offset);
+    if (complete) complete(*group);
+    return cuda::try_linear(*group, call.stream());
   };
-  LinearGroup group = {};
-  for (Layer& layer : layers) {
-    const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
-    if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
-      return {};
-    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
-                                  dense_axis == 0, int(x.size(-1)),    after};
-  }
-  return group;
+  if (attempt()) return true;
+  const Operand gain = std::exchange(norm.gain, {});
+  if (gain) x = run_norm(call, x, {}, gain, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
+  return gain && attempt();
 }
 
 void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
                   InputNorm norm) {
   if (try_own_kernel(call, x, layers, results, norm)) return;
-  if (const Operand gain = std::exchange(norm.gain, {})) {
-    x = run_norm(call, x, {}, gain, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
-    if (try_own_kernel(call, x, layers, results, norm)) return;
-  }
   if (try_short_layers(call, x, layers, results)) return;
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
 }

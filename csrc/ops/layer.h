@@ -37,9 +37,12 @@ std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std:
 void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
                   InputNorm norm = {});
 
-// There is none unless a GPU's own kernels could read the weights as they lie.
-std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
-                                    const std::vector<Tensor>& results);
+// Whether one launch of a GPU's has filled the results. `complete` adds to what it is to do. A norm that it cannot take
+// in runs by itself either way: `x` is then its result, and `norm` is gone.
+bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                    InputNorm& norm, const std::function<void(LinearGroup&)>& complete = {});
+
+void check_input_norm(const Call& call, const Operand& x, const InputNorm& norm);
 
 EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y);
 void run_epilogue(const Call& call, const EpilogueProblem& problem);

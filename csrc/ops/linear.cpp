@@ -1,7 +1,6 @@
 // The linear ops.
 #include "ops/blas.h"
 #include "ops/layer.h"
-#include "ops/norm.h"
 
 namespace fusedops::ops {
 namespace {
@@ -12,9 +11,7 @@ std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<
                                   const std::string& activation, const InputNorm& norm = {}) {
   const Call call(op, x);
   check_layers(call, x, layers, activation);
-  call.require_floating(norm.gain);
-  call.require_shape(norm.gain, {x.size(-1)});
-  require_eps(call, norm.eps);
+  check_input_norm(call, x, norm);
   return run_layers(call, x, std::move(layers), norm);
 }
 

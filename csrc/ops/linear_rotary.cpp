@@ -1,19 +1,18 @@
 // The projections of q, k and v, with the rotary embedding of q and k as their epilogue.
-#include "cuda/launch/launch.h"
 #include "ops/layer.h"
 #include "ops/rotary.h"
 
 namespace fusedops::ops {
 namespace {
 
-// [samples, tokens, heads, dim], from a result's column `first` on.
-Tensor heads_of(const Operand& y, Index first, Index heads, Index dim) {
-  return y.view({y.size(0), y.size(1), heads, dim}, {y.stride(0), y.stride(1), dim, 1}, first);
+// [samples, heads, tokens, dim], from a result's column `first` on.
+Tensor heads_of(const Tensor& y, Index first, Index heads, Index dim) {
+  return y.view({y.size(0), heads, y.size(1), dim}, {y.stride(0), dim, y.stride(1), 1}, first);
 }
 
-Tensor over_heads(const Operand& table) {
-  return table.view({table.size(0), table.size(1), 1, table.size(2)},
-                    {table.stride(0), table.stride(1), 0, table.stride(2)});
+Tensor over_heads(const Tensor& table) {
+  return table.view({table.size(0), 1, table.size(1), table.size(2)},
+                    {table.stride(0), 0, table.stride(1), table.stride(2)});
 }
 
 // One wide product becomes the siblings that it holds side by side.
@@ -30,27 +29,43 @@ void split_columns(LinearGroup& group, int q_columns, int k_columns) {
   }
 }
 
-bool try_one_launch(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                    const Rotation& r) {
+// Fills the results, and turns q and k in them or on their way to the caches.
+void project_and_rotate(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
+                        const Rotation& r, InputNorm norm = {}) {
   const auto suits = [&](const Operand& operand) {
     return !operand || (operand.type == x.type && operand.last_axis_is_dense());
   };
-  const bool alike = suits(r.cos) && r.sin.strides == r.cos.strides && suits(r.norm.q_gain) && suits(r.norm.k_gain);
-  std::optional<LinearGroup> group = alike ? group_of(call, x, layers, results) : std::nullopt;
-  if (!group) return false;
-  const int dim = int(r.q.size(3));
-  if (layers.size() == 1) split_columns(*group, int(r.q.size(2)) * dim, int(r.k.size(2)) * dim);
-  const Strided table = r.cos.strided();
-  group->rotation = {dim,
-                     int(x.size(1)),
-                     r.cos.data,
-                     r.sin.data,
-                     table.strides[0],
-                     table.strides[1],
-                     {r.norm.q_gain.data, r.norm.k_gain.data},
-                     float(r.norm.eps),
-                     float(r.norm.gain_offset)};
-  return cuda::try_linear(*group, call.stream());
+  const Caches& caches = r.caches;
+  const auto complete = [&](LinearGroup& group) {
+    const int dim = int(r.q.size(3));
+    if (layers.size() == 1) split_columns(group, int(r.q.size(1)) * dim, int(r.k.size(1)) * dim);
+    const Strided table = r.cos.strided();
+    group.rotation = {dim,
+                      int(x.size(1)),
+                      r.cos.data,
+                      r.sin.data,
+                      table.strides[0],
+                      table.strides[2],
+                      {r.norm.q_gain.data, r.norm.k_gain.data},
+                      float(r.norm.eps),
+                      float(r.norm.gain_offset)};
+    if (!caches.slots) return;
+    group.caches = {{caches.keys.strided(), caches.values.strided()},
+                    static_cast<const Index*>(caches.slots.data),
+                    caches.keys.size(2)};
+  };
+  const bool alike = suits(r.cos) && r.sin.strides == r.cos.strides && suits(r.norm.q_gain) && suits(r.norm.k_gain) &&
+                     suits(caches.keys) && suits(caches.values);
+  if (alike && try_own_kernel(call, x, layers, results, norm, complete)) return;
+  fill_results(call, x, layers, results, norm);
+  run_rotation(call, r, r.q, caches.slots ? caches.keys : r.k);
+}
+
+// The size of a head.
+Index check_tables(const Call& call, const Operand& x, const Tensor& cos, const Tensor& sin) {
+  call.require(x.rank() == 3 && cos.rank() == 3 && sin.rank() == 3,
+               "x, cos and sin must be [samples, tokens, channels]");
+  return 2 * call.bounded(cos.size(2), "cos's last axis", 1 << 20);
 }
 
 std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, OptionalTensor bias0,
@@ -60,13 +75,11 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
                                                  double eps, double gain_offset) {
   Operand x("x", input);
   const Call call("_linear_rotary", x);
-  call.require(x.rank() == 3 && cos.rank() == 3 && sin.rank() == 3,
-               "x, cos and sin must be [samples, tokens, channels]");
+  const Index dim = check_tables(call, x, cos, sin);
   call.require(weight1 || !weight2, "weight2 needs a weight1");
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   check_layers(call, x, layers, "none");
 
-  const Index dim = 2 * call.bounded(cos.size(2), "cos's last axis", 1 << 20);
   const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
   const bool fits =
       weight1 ? weight0.size(0) == q_columns && weight1.size(0) == k_columns : weight0.size(0) >= q_columns + k_columns;
@@ -74,20 +87,46 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
                " heads of ", dim, " channels");
 
   std::vector<Tensor> y = empty_results(call, x, layers);
-  const Tensor k = weight1 ? heads_of({"k", y[1]}, 0, k_heads, dim) : heads_of({"k", y[0]}, q_columns, k_heads, dim);
-  const HeadNorm norm = {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset};
-  const Rotation rotation(heads_of({"q", y[0]}, 0, q_heads, dim), k, over_heads({"cos", cos}), over_heads({"sin", sin}),
-                          /*interleaved=*/false, /*per_channel=*/false, norm);
+  const Tensor k = weight1 ? heads_of(y[1], 0, k_heads, dim) : heads_of(y[0], q_columns, k_heads, dim);
+  const Rotation rotation(heads_of(y[0], 0, q_heads, dim), k, over_heads(cos), over_heads(sin), /*interleaved=*/false,
+                          /*per_channel=*/false, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
   check_rotation(call, rotation);
-  if (!try_one_launch(call, x, layers, y, rotation)) {
-    fill_results(call, x, layers, y);
-    run_rotation(call, rotation, rotation.q, rotation.k);
-  }
+  project_and_rotate(call, x, layers, y, rotation);
   while (y.size() < kMaxSiblings) y.push_back(call.or_nothing({}));
   return {y[0], y[1], y[2]};
 }
 
-void implement(Library library) { library.add<linear_rotary>("_linear_rotary"); }
+Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
+                           Tensor weight2, OptionalTensor bias2, Tensor k_cache, Tensor v_cache, Tensor slots,
+                           Tensor cos, Tensor sin, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
+                           double gain_offset, OptionalTensor x_gain, double x_eps, double x_gain_offset) {
+  const Operand x("x", input);
+  const Call call("_linear_cache_rotary", x);
+  const Index dim = check_tables(call, x, cos, sin);
+  std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
+  check_layers(call, x, layers, "none");
+  const InputNorm norm = {{"x_gain", x_gain}, x_eps, x_gain_offset};
+  check_input_norm(call, x, norm);
+  for (const Layer& layer : layers) {
+    call.require(dim > 0 && layer.weight.size(0) % dim == 0, layer.weight.name, " does not give whole heads of ", dim,
+                 " channels");
+  }
+
+  const std::vector<Tensor> y = empty_results(call, x, layers);
+  const auto heads = [&](int part) { return heads_of(y[part], 0, y[part].size(2) / dim, dim); };
+  Rotation rotation(heads(0), heads(1), over_heads(cos), over_heads(sin), /*interleaved=*/false, /*per_channel=*/false,
+                    {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
+  rotation.caches = {{"v", heads(2)}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
+  check_rotation(call, rotation);
+  check_caches(call, rotation);
+  project_and_rotate(call, x, layers, y, rotation, norm);
+  return y[0];
+}
+
+void implement(Library library) {
+  library.add<linear_rotary>("_linear_rotary");
+  library.add<linear_cache_rotary>("_linear_cache_rotary");
+}
 
 }  // namespace
 
@@ -98,6 +137,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "
       "float eps=0.0, float gain_offset=0.0) -> (Tensor, Tensor, Tensor)");
+
+  // `_sibling_linear` for q, k and v, whose norm has the names that start with x, and then `_cache_rotary`. Returns q,
+  // with its heads side by side.
+  library.def(
+      "_linear_cache_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor weight2, "
+      "Tensor? bias2, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor cos, Tensor sin, "
+      "Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, float gain_offset=0.0, Tensor? x_gain=None, "
+      "float x_eps=0.0, float x_gain_offset=0.0) -> Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -11,29 +11,6 @@ namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
-void check_caches(const Call& call, const Rotation& r) {
-  const auto& [v, keys, values, slots] = r.caches;
-  call.require(r.k.rank() == 4 && keys.rank() == 4, "k and the caches must be [batch, heads, tokens, dim]");
-  call.require_like_first(v);
-  call.require_shape(v, r.k.sizes);
-  for (const Operand* cache : {&keys, &values}) {
-    call.require_floating(*cache);
-    call.require_shape(*cache,
-                       {r.k.size(0), r.k.size(1), call.bounded(keys.size(2), "the cache's length"), r.k.size(3)});
-    call.require(cache->type == keys.type && !overlaps_itself(*cache), cache->name,
-                 " must have k_cache's type, and no elements that share memory");
-  }
-  call.require(are_apart(keys, values), "the two caches share memory");
-  call.require_on_device(slots);
-  call.require_shape(slots, {r.k.size(2)});
-  call.require(slots.type == ScalarType::Long && slots.last_axis_is_dense(), "slots must be int64 and dense");
-  for (Index i = 0; !call.on_gpu() && i < slots.size(0); ++i) {
-    const Index slot = static_cast<const Index*>(slots.data)[i];
-    call.require(slot >= 0 && slot < keys.size(2), "index ", slot, " is out of bounds for a cache of ", keys.size(2),
-                 " tokens");
-  }
-}
-
 // Dense, and [batch, heads, tokens, dim] that lies in memory token by token stays that way. The fake agrees.
 Operand result_for(const Call& call, const Operand& x, ScalarType type) {
   if (x.rank() < 4 || x.stride(1) >= x.stride(2)) return call.empty(x.sizes, type);
@@ -146,6 +123,29 @@ void check_rotation(const Call& call, const Rotation& r) {
   for (const Operand* gain : {&norm.q_gain, &norm.k_gain}) {
     call.require_floating(*gain);
     call.require_shape(*gain, {r.q.size(-1)});
+  }
+}
+
+void check_caches(const Call& call, const Rotation& r) {
+  const auto& [v, keys, values, slots] = r.caches;
+  call.require(r.k.rank() == 4 && keys.rank() == 4, "k and the caches must be [batch, heads, tokens, dim]");
+  call.require_like_first(v);
+  call.require_shape(v, r.k.sizes);
+  for (const Operand* cache : {&keys, &values}) {
+    call.require_floating(*cache);
+    call.require_shape(*cache,
+                       {r.k.size(0), r.k.size(1), call.bounded(keys.size(2), "the cache's length"), r.k.size(3)});
+    call.require(cache->type == keys.type && !overlaps_itself(*cache), cache->name,
+                 " must have k_cache's type, and no elements that share memory");
+  }
+  call.require(are_apart(keys, values), "the two caches share memory");
+  call.require_on_device(slots);
+  call.require_shape(slots, {r.k.size(2)});
+  call.require(slots.type == ScalarType::Long && slots.last_axis_is_dense(), "slots must be int64 and dense");
+  for (Index i = 0; !call.on_gpu() && i < slots.size(0); ++i) {
+    const Index slot = static_cast<const Index*>(slots.data)[i];
+    call.require(slot >= 0 && slot < keys.size(2), "index ", slot, " is out of bounds for a cache of ", keys.size(2),
+                 " tokens");
   }
 }
 

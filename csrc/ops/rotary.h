@@ -36,6 +36,7 @@ struct Rotation {
 };
 
 void check_rotation(const Call& call, const Rotation& r);
+void check_caches(const Call& call, const Rotation& r);
 
 // For a checked rotation. The results may be q and k themselves.
 void run_rotation(const Call& call, const Rotation& r, const Operand& q_out, const Operand& k_out);

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "ops/run_steps.h"
+#include "ops/settled.h"
 
 namespace fusedops::ops {
 
@@ -91,6 +92,7 @@ class Frame final : public Arguments {
   std::vector<Handle>& inputs_;
   Pool pool_;
   const Pool::Use use_{&pool_};
+  RunWrites writes_;
   std::vector<Tensor> slots_;
   const std::vector<int64_t>& sizes_;
   const Run::Step* step_ = nullptr;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ops/blas.h"
+#include "ops/settled.h"
 
 namespace fusedops::ops {
 namespace {
@@ -27,9 +28,15 @@ void expect(const OptionalTensor& x, const Shape& sizes, const Shape& strides, c
   throw std::runtime_error(message.str());
 }
 
+// Stands before a step's argument that its schema says it writes.
+Tensor written(const Tensor& x) {
+  RunWrites::note(x);
+  return x;
+}
+
 void multiply_and_add(const OptionalTensor& c, const Tensor& a, const Tensor& b, double beta, double alpha,
                       const Tensor& result) {
-  const Operand out("out", result);
+  const Operand out("out", written(result));
   library_product({"a plain product", out, /*floating=*/false}, out, {"a", a}, {"b", b}, {"c", c}, alpha, beta);
 }
 
@@ -38,9 +45,13 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& result) { multiply
 }  // namespace
 
 Entry step_named(const std::string& name) {
-  static const std::map<std::string, Entry> steps = {
-      {"view", entry_of<view>},         {"empty", entry_of<empty>},        {"expect", entry_of<expect>},
-      {"aten::mm", entry_of<multiply>}, {"aten::bmm", entry_of<multiply>}, {"aten::addmm", entry_of<multiply_and_add>}};
+  static const std::map<std::string, Entry> steps = {{"view", entry_of<view>},
+                                                     {"empty", entry_of<empty>},
+                                                     {"expect", entry_of<expect>},
+                                                     {"written", entry_of<written>},
+                                                     {"aten::mm", entry_of<multiply>},
+                                                     {"aten::bmm", entry_of<multiply>},
+                                                     {"aten::addmm", entry_of<multiply_and_add>}};
   const auto found = steps.find(name);
   return found == steps.end() ? nullptr : found->second;
 }

@@ -38,6 +38,14 @@ class Tensor {
   // The elements from its first to its last.
   Index span() const { return span_of(sizes, strides); }
 
+  // The addresses of the first of them, and past the last.
+  std::pair<const char*, const char*> bytes() const {
+    const char* first = static_cast<const char*>(data);
+    return {first, first + span() * memory_->element_bytes};
+  }
+
+  bool is_made_by_a_run() const { return memory_->pool != nullptr; }
+
   Tensor view(const Shape& new_sizes, const Shape& new_strides, Index offset = 0) const;
 
   // FSDP and offloading leave a weight with its shape and no memory.

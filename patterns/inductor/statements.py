@@ -143,7 +143,10 @@ def _our_op(overload: Any, positional: list[ast.expr], named: dict[Any, ast.expr
     if len(given) != len(positional) + len(named) or given.keys() - defaults:
         raise Unknown
     values = (given.get(name) or ast.Constant(default) for name, default in defaults.items())
-    arguments = (_argument(value, str(each.type)) for value, each in zip(values, schema.arguments, strict=True))
+    arguments = []
+    for value, each in zip(values, schema.arguments, strict=True):
+        argument = _argument(value, str(each.type))
+        arguments.append(Step("written", (argument,)) if each.is_write and argument else argument)
     return Step(overload.name(), tuple(arguments), len(schema.returns))
 
 

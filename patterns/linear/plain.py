@@ -91,7 +91,9 @@ def join_siblings(edit: Edit, linear: Node) -> None:
 
 
 def take_few_rows(edit: Edit, linear: Node) -> None:
-    expect(_is_plain(linear) and _runs_on_our_products(linear) and has_few_rows(linear))
+    expect(_is_plain(linear) and _runs_on_our_products(linear))
+    rows = _count(value(linear).shape[:-1])
+    expect(has_few_rows(linear) or (runs_on_hopper(linear) and 0 < rows <= native.MAX_HOPPER_FEW_ROWS))
     _take(edit, projection_of(linear))
 
 

@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.internals.dispatch import OpOverload, tree_leaves
 from fusedops.ops.library import TYPE_NUMBERS, native
-from fusedops.ops.linear.calls import SIBLING_LAYERS, Layer, LinearRotaryCall, SiblingLinearCall
-from fusedops.ops.rotary.calls import RotaryCall
+from fusedops.ops.linear.calls import SIBLING_LAYERS, Layer, LinearCacheRotaryCall, LinearRotaryCall, SiblingLinearCall
+from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import (
     arguments,
@@ -35,6 +35,7 @@ from fusedops.refusal import expect
 
 # The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
 LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
+CACHES, HEAD_NORMS = ("k_cache", "v_cache", "slots"), ("q_gain", "k_gain", "eps", "gain_offset")
 
 
 def has_rotary_epilogue(x: Node) -> bool:
@@ -48,19 +49,15 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     So too for one linear whose first columns are q and k.
     """
     call, turned = RotaryCall.of(rotary), dict(results_of(rotary))
-    call.require_only(
-        "q", "k", "cos", "sin", "per_channel", "q_dtype", "k_dtype", "q_gain", "k_gain", "eps", "gain_offset"
-    )
+    call.require_only("q", "k", "cos", "sin", "per_channel", "q_dtype", "k_dtype", *HEAD_NORMS)
     q, k, cos, sin = call.q, expect(call.k), call.cos, call.sin
-    dtype, dim = value(q).dtype, value(q).shape[-1]
-    expect(len(turned) == len(rotary.users) == 2 and isinstance(dim, int) and dim in native.ROTATED_HEAD_SIZES)
-    expect(same_shape(value(cos).shape[-1:], [dim if call.per_channel else dim // 2]))
-    expect(not call.per_channel or (_has_equal_halves(cos) and _has_equal_halves(sin)))
-    expect(TYPE_NUMBERS[call.q_dtype] == TYPE_NUMBERS[call.k_dtype] == dtype)
-    expect(all(value(node).dtype == dtype for node in rotary.all_input_nodes))
+    dtype, dim = value(q).dtype, _head_size(call)
+    expect(len(turned) == len(rotary.users) == 2 and TYPE_NUMBERS[call.k_dtype] == dtype)
 
     product = _product_behind(q)
     expect(_product_behind(k) is product and has_rotary_epilogue(first(product)))
+    if calls(product, SiblingLinearCall.op):
+        SiblingLinearCall.of(product).require_only("x", *SIBLING_LAYERS)
     views = sorted(_views_before(product, rotary))
     expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
     q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
@@ -100,6 +97,46 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     edit.replace({view: new[view] for view in kept} | {turned[0]: new[q], turned[1]: new[k]})
 
 
+def join_cache_rotary(edit: Edit, rotary: Node) -> None:
+    """q, k, v = _sibling_linear(x); _cache_rotary(view(q), view(k), view(v))  ->  view(_linear_cache_rotary(x))"""
+    call, order = CacheRotaryCall.of(rotary), LAYOUTS[4][0]
+    call.require_only("q", "k", "v", "cos", "sin", "per_channel", "q_dtype", *CACHES, *HEAD_NORMS)
+    heads, dim, product = (call.q, call.k, call.v), _head_size(call), _product_behind(call.q)
+    expect(calls(product, SiblingLinearCall.op) and runs_on_hopper(first(product)))
+    linear, views = SiblingLinearCall.of(product), set(_views_before(product, rotary))
+    linear.require_only("x", *SIBLING_LAYERS, "gain", "eps", "gain_offset")
+    for node, whole in zip(heads, product.meta["val"], strict=True):
+        expect(node in views and _has_heads(node, order, whole, 0) and whole.shape[-1] == value(node).shape[1] * dim)
+    expect(all(node.users.keys() <= {*views, rotary} for node in (product, *views)))
+    expect(all(call.names_of(node) <= {"q", "k", "v"} for node in views))
+    expect(not is_written(*product.all_input_nodes, call.cos, call.sin) and same_shape(value(call.cos).shape[1:2], [1]))
+
+    edit.start(rotary)
+    samples, q_heads, tokens = (edit.size(call.q, axis) for axis in range(3))
+    joined = LinearCacheRotaryCall(
+        x=edit.emit(aten.reshape.default, linear.x, [samples, tokens, edit.size(linear.x, -1)]),
+        **LinearCacheRotaryCall.naming(linear.layers()),
+        **{name: getattr(call, name) for name in (*CACHES, *HEAD_NORMS)},
+        cos=_by_token(edit, call.cos, order, dim // 2),
+        sin=_by_token(edit, call.sin, order, dim // 2),
+        x_gain=linear.gain,
+        x_eps=linear.eps,
+        x_gain_offset=linear.gain_offset,
+    ).emit(edit)
+    q = edit.emit(aten.transpose.int, edit.emit(aten.reshape.default, joined, [samples, tokens, q_heads, dim]), 1, 2)
+    edit.replace({rotary: q})
+
+
+def _head_size(call: RotaryCall | CacheRotaryCall) -> int:
+    """For a rotary that a product's epilogue can make: of whole heads, by one entry a pair, and all in one type."""
+    dtype, dim = value(call.q).dtype, value(call.q).shape[-1]
+    expect(isinstance(dim, int) and dim in native.ROTATED_HEAD_SIZES and TYPE_NUMBERS[call.q_dtype] == dtype)
+    expect(same_shape(value(call.cos).shape[-1:], [dim if call.per_channel else dim // 2]))
+    expect(not call.per_channel or (_has_equal_halves(call.cos) and _has_equal_halves(call.sin)))
+    expect(all(value(x).dtype == dtype for x in (call.k, call.cos, call.sin, call.q_gain, call.k_gain) if x))
+    return int(dim)
+
+
 def _is_view(node: Node) -> bool:
     source = first(node) if node.args else None
     if not isinstance(source, Node) or not is_pure(node) or calls(node, aten.view.dtype, aten.as_strided):
@@ -111,8 +148,6 @@ def _product_behind(node: Node) -> Node:
     while _is_view(node):
         node = first(node)
     expect(calls(node, aten.linear, SiblingLinearCall.op))
-    if calls(node, SiblingLinearCall.op):
-        SiblingLinearCall.of(node).require_only("x", *SIBLING_LAYERS)
     return node
 
 

@@ -92,6 +92,10 @@ def samples(device, dtype=torch.float16):
         "_linear_rotary": {"x": make(3, 5, 64), "weight0": make(128, 64), "bias0": make(128), "weight1": make(64, 64)}
         | dict.fromkeys(["bias1", "weight2", "bias2"])
         | {"cos": make(1, 5, 32), "sin": make(1, 5, 32), "q_heads": 2, "k_heads": 1},
+        "_linear_cache_rotary": {"x": make(2, 1, 64), "cos": make(1, 1, 32), "sin": make(1, 1, 32), "x_gain": make(64)}
+        | {f"weight{i}": make(64, 64) for i in range(3)}
+        | {"bias0": make(64), "bias1": None, "bias2": None, "slots": torch.tensor([3], device=device)}
+        | {"k_cache": make(2, 1, 5, 64), "v_cache": make(2, 1, 5, 64)},
         "_linear_norm": projected,
         "_linear_add_norm": projected,
         "_norm": general,

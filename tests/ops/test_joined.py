@@ -31,8 +31,8 @@ def normalised(x, gain):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8, 9, 16])
-@pytest.mark.parametrize(("depth", "columns"), [(8, 1), (72, 17), (2048, 100), (2312, 48), (264, 4500)])
+@pytest.mark.parametrize("rows", [1, 3, 8, 9, 16, 17, 64])
+@pytest.mark.parametrize(("depth", "columns"), [(8, 1), (72, 17), (1032, 9), (2048, 100), (2312, 48), (264, 4500)])
 def test_few_rows(make, rows, depth, columns):
     x, weight, up = make(rows, depth), *(make(columns, depth, scale=depth**-0.5) for _ in range(2))
     check_op("linear", x, weight, make(columns), activation="gelu", residual=make(rows, columns))
@@ -136,6 +136,39 @@ def test_projections_with_rotary_after(make, samples, tokens, table_samples, dim
         parameters = [each for pair in zip(weight.split(widths), bias.split(widths), strict=True) for each in pair]
     actual = ops._linear_rotary(x, *parameters, *tables, 3, 1, *gains, 0.1, 1.0)
     compare(actual if weights == "apart" else actual[0].split(widths, -1), plain, x, weight, bias, *tables, *gains)
+
+
+@pytest.mark.slow_unless("fp32")
+@pytest.mark.parametrize(("samples", "tokens"), [(1, 1), (3, 1), (2, 5), (64, 1), (14, 5)])
+@pytest.mark.parametrize(("dim", "depth"), [(24, 136), (64, 2056), (128, 1024)])
+@pytest.mark.parametrize("has_gains", [False, True])
+def test_projections_with_rotary_and_a_cache_after(make, device, samples, tokens, dim, depth, has_gains):
+    def plain(x, weight, bias, cos, sin, q_gain, k_gain, x_gain):
+        q, k, v = reference.linear(normalised(x, x_gain), weight, bias).split(widths, -1)
+        return turned_heads(q, cos, sin, q_gain), turned_heads(k, cos, sin, k_gain), v
+
+    widths, slots = [5 * dim, 3 * dim, 3 * dim], torch.tensor([8, 2, 3, 0, 5][:tokens], device=device)
+    x, weight, bias = make(samples, tokens, depth), make(sum(widths), depth, scale=depth**-0.5), make(sum(widths))
+    tables = [make(samples, tokens, dim // 2) for _ in range(2)]
+    gains = [make(size) if has_gains else None for size in (dim, dim, depth)]
+    parameters = [each for pair in zip(weight.split(widths), bias.split(widths), strict=True) for each in pair]
+    caches = make(samples, 3, 9, dim), make(samples, 9, 3, dim).transpose(1, 2)
+    before = [cache.clone() for cache in caches]
+    q = ops._linear_cache_rotary(x, *parameters, *caches, slots, *tables, *gains[:2], 0.1, 1.0, gains[2], 0.1, 1.0)
+    written = [cache[:, :, slots].transpose(1, 2).flatten(2) for cache in caches]
+    compare((q, *written), plain, x, weight, bias, *tables, *gains)
+    for old, new in zip(before, caches, strict=True):
+        assert torch.equal(old.index_fill(2, slots, 0), new.index_fill(2, slots, 0))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize(("depth", "columns"), [(1032, 64), (4096, 9000), (8200, 8500)])
+def test_a_norm_before_deep_weights(make, device, rows, depth, columns):
+    """A block has room for only so much of the normalised rows."""
+    x, gain = make(rows, depth), make(depth)
+    weight = make(columns if device == "cuda" else 8, depth, scale=depth**-0.5)
+    actual = ops._linear(x, weight, None, "none", gain=gain, eps=0.1, gain_offset=1.0)
+    compare(actual, lambda x, gain, weight: reference.linear(normalised(x, gain), weight), x, gain, weight)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

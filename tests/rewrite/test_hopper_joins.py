@@ -1,12 +1,17 @@
 """The joins that only Hopper takes. The ops are right anywhere, so here every device takes them, at any size."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
 from fusedops.patterns.linear import patches, plain, with_rotary
+from tests.accuracy import assert_accurate
 from tests.rewrite.harness import Rewritten, check
-from tests.rewrite.models import LAYERS, assert_matches_eager, build, inputs_for
+from tests.rewrite.models import LAYERS, assert_matches_eager, build, exact_twin, inputs_for
+from tests.rewrite.test_generate import compiled_by, generate, prompts, step_logits
 from tests.rewrite.test_skip_padding import assert_matches_where_real, packing, ragged
 from tests.tensors import need_attention, random
 
@@ -31,7 +36,7 @@ def rotating(device, monkeypatch):
     """A model with heads of 64, whose q, k and v are siblings."""
     need_attention(device, torch.float16)
     monkeypatch.setattr(plain, "_runs_on_our_products", lambda _: True)
-    return lambda name: build(name, device, torch.float16, sizes=SIZES[name])
+    return lambda name, **options: build(name, device, torch.float16, sizes=SIZES[name], **options)
 
 
 @pytest.mark.slow_unless("True-qwen3|False-(llama|phi3)")
@@ -50,6 +55,38 @@ def test_packed_rows_join_too(rotating, device, name):
     compiled, backend = packing(model)
     assert_matches_where_real(compiled(**inputs), model, inputs)
     assert len(backend.calls("_linear_rotary")) == LAYERS
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_decoding_steps_projections_write_the_cache(rotating, device, name, monkeypatch):
+    monkeypatch.setattr(plain, "folds_norms", lambda _: True)
+    monkeypatch.setitem(plain.FEW_ROWS, "cpu", range(1, 17))
+    model, inputs, backend = rotating(name, auto=hf.AutoModelForCausalLM), prompts(device), Rewritten()
+    given = generate(model, inputs, 3), inputs["attention_mask"]
+    actual = step_logits(model, *given, **compiled_by(backend, mode="default"))
+    assert_accurate(actual, step_logits(model, *given), step_logits(exact_twin(model), *given).float())
+    assert len(backend.calls("_linear_cache_rotary")) == LAYERS and not backend.calls("_cache_rotary")
+
+
+@pytest.mark.parametrize("other", ["none", "k read", "v is q", "k and v swapped", "x written"])
+def test_projections_that_must_stay_beside_the_cache(make, device, other, monkeypatch):
+    def step(x, weights, cos, sin, caches, slots):
+        q, k, v = (heads(F.linear(x, weight)) for weight in weights)
+        if other == "x written":
+            x.mul_(2)
+        k, v = {"v is q": (k, q), "k and v swapped": (v, k)}.get(other, (k, v))
+        turned = turn(q, cos, sin), turn(k, cos, sin)
+        caches[0].index_copy_(2, slots, turned[1])
+        caches[1].index_copy_(2, slots, v)
+        return turned[0] * 2, k * 2 if other == "k read" else x
+
+    monkeypatch.setattr(plain, "_runs_on_our_products", lambda _: True)
+    monkeypatch.setitem(plain.FEW_ROWS, "cpu", range(1, 17))
+    ours = [make(2, 1, 64), [make(128, 64) for _ in "qkv"], make(1, 32), make(1, 32), [make(2, 2, 5, 64) for _ in "kv"]]
+    eager, slots, backend = copy.deepcopy(ours), torch.tensor([3], device=device), Rewritten()
+    actual = torch.compile(step, backend=backend, fullgraph=True)(*ours, slots)
+    torch.testing.assert_close((actual, ours), (step(*eager, slots), eager), atol=2e-3, rtol=2e-3)
+    assert len(backend.calls("_linear_cache_rotary")) == (other == "none")
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])

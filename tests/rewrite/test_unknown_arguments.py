@@ -161,6 +161,7 @@ CHANGES = {
         "join_input_norm": {"_norm", "_sibling_linear"},
         "join_cache_update": {"_rotary"},
         "count_at_the_end": {"_cache_rotary"},
+        "join_cache_rotary": {"_cache_rotary", "_sibling_linear"},
     },
     "training": {"narrow_result": {"_norm"}, "copy_result": {"_norm"}},
 }

@@ -215,3 +215,35 @@ def test_a_malformed_run_is_refused():
         Run([], 1, 1, [0])([], [])
     with pytest.raises(IndexError):
         Run([("view", [7, [], [], [0]], [1], [])], 1, 2, [1])([torch.ones(1)], [0])
+
+
+LINEAR = "torch.ops.fusedops._linear.default"
+WEIGHT_WRITERS = {
+    "the kernel before the run": "",
+    "a step's result": f"weight = {LINEAR}(weight, square, None, 'none')",
+    "a product": "extern_kernels.mm(square, square, out=weight)",
+    "an op in place": "torch.ops.fusedops.rotary_.default(alias, square, table, table)",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize("writer", WEIGHT_WRITERS)
+def test_a_weight_is_not_read_while_it_is_written(rows, writer):
+    """The slow product keeps the GPU behind the host, so every launch is queued in time to start early."""
+    body = f"""
+        buf0 = {LINEAR}(x, weight, None, 'none')
+        {WEIGHT_WRITERS[writer]}
+        buf1 = {LINEAR}(x, weight, None, 'none')
+        return (buf0, buf1, )
+    """
+    code = module_of(body, "x, weight, alias, square, table")
+    assert "torch.ops" not in python_left(form_runs(code))
+    shapes, results = [(rows, 1024), (1024, 1024), (1024, 1024), (1, 512), (8192, 8192)], []
+    for function in (function_of(code), function_of(form_runs(code))) * 3:
+        torch.manual_seed(0)
+        x, weight, square, table, slow = (torch.randn(shape, device="cuda").half() / 8 for shape in shapes)
+        slow @ slow
+        torch.ops.fusedops.rotary_(weight, square, table, table)
+        results.append(function(x, weight, weight.view(1024, 1024), square, table))
+    torch.testing.assert_close(results, results[:1] * len(results), atol=0, rtol=0)

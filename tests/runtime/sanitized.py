@@ -63,11 +63,16 @@ def main():
     ops._cache_rotary(
         new, new, new, *caches, slots, table, table, False, False, TYPE_NUMBERS.index(new.dtype), make(40), make(40)
     )
+    fusedops.linear(make(50, 520), make(133, 520), make(133))
     for rows in (3, 11):
+        layers, table = (make(64, 520), None) * 3, make(1, 1, 32)
+        ops._linear_cache_rotary(
+            make(rows, 1, 520), *layers, *make(2, rows, 1, 5, 64), slots, table, table, x_gain=make(520)
+        )
         ops._sibling_linear(make(rows, 72), make(21, 72), make(21), make(5, 72), None, gain=make(72))
     # racecheck crashes in the kernels that cuBLAS picks for aligned 16-bit products, so those go to our GEMM only.
     depth = 72 if _native.Card.of_device(0).arch == 90 else 71
-    for rows, columns in [(70, 136), (70, 133), (2200, 2056)]:
+    for rows, columns in [(50, 136), (70, 136), (70, 133), (2200, 2056)]:
         x, weight = make(rows, depth), make(columns, depth)
         fusedops.linear(x, weight, make(columns), activation="gelu", residual=make(rows, columns))
         fusedops.gated_linear(x, weight, weight)

@@ -27,6 +27,7 @@ KERNELS = [
     "rotary",
     "linear_hopper",
     "linear_few_rows",
+    "linear_few_rows_hopper",
     "linear_epilogue",
 ]
 

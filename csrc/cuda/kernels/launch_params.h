@@ -97,6 +97,16 @@ struct FewRowsParams {
   int tiles;
 };
 
+struct HopperFewRowsParams {
+  static constexpr int kMaxRows = 64, kMaxSplits = 8;
+  static constexpr int kNormalisedBytes = 16 << 10;  // for a block's share of the depth of all rows
+  static constexpr int kSharedBytes = 102 << 10;     // two blocks leave an SM room for one of decoding's attention
+
+  TensorMap x, weights[kMaxSiblings];  // a gated layer has no siblings, so `up` is the second
+  LinearGroup group;
+  int splits;  // of the depth, among the blocks of a cluster
+};
+
 // A tile is 8 rows, each one query of one head of a group. With several splits of the keys, a second kernel merges
 // their partial results.
 struct DecodeParams {

@@ -206,20 +206,27 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 16, 768, Activation::kSilu, true, false, false);
   add(narrow, 1, 2048, Activation::kNone, false, false, false, 3, narrow);
   add(narrow, 1, 2048, Activation::kSilu, true, false, false, 1, narrow);
+  add(narrow, 1, 2048, Activation::kNone, false, true, true);
+  add(narrow, 64, 8192, Activation::kNone, false, false, false);
+  add(narrow, 100, 768, Activation::kGelu, false, false, false);
+  add(narrow, 4, 4096, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
   add(kFloat, 128, 768, Activation::kSilu, true, false, false);
 
-  const auto add_rotating = [&](int count, int head_dim, const void* gain) {
+  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone) {
     const LinearProblem problem = {rows(narrow), rows(narrow), {},
                                    false,        1024,         {rows(narrow), rows(narrow), {}, {}, count, 1024}};
-    LinearGroup group = {{problem, problem, problem}, kMaxSiblings};
+    LinearGroup group = {{problem, problem, problem}, kMaxSiblings, rows(input_gain)};
     group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}};
     if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
   };
   add_rotating(16384, 64, nullptr);
   add_rotating(16384, 128, &card);
   add_rotating(512, 128, &card);
+  add_rotating(100, 64, &card);
   add_rotating(64, 64, &card);
+  add_rotating(16, 64, nullptr);
+  add_rotating(1, 128, &card, narrow);
 }
 
 }  // namespace

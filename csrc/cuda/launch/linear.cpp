@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "cuda/launch/alignment.h"
+#include "cuda/launch/few_rows.h"
 #include "cuda/launch/launch.h"
 #include "cuda/launch/linear_tiles.h"
 
@@ -10,7 +11,6 @@ namespace fusedops::cuda {
 namespace {
 
 constexpr Kernel kHopper = {"linear/hopper.cuh", "fusedops_linear_hopper"};
-constexpr Kernel kFewRows = {"linear/few_rows.cuh", "fusedops_linear_few_rows"};
 constexpr Kernel kEpilogue = {"linear/epilogue.cuh", "fusedops_linear_epilogue"};
 constexpr int kEpilogueThreads = 256;
 
@@ -26,22 +26,8 @@ bool reads_whole_runs(const LinearProblem& problem) {
          is_aligned(problem.up_weight, kWidestRun);
 }
 
-// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows.
-constexpr int kMaxNormalisedRows = 4, kNormalisedBytes = 32 << 10;
-
-bool suits_few_rows(const LinearGroup& group, const Card& card) {
-  const LinearProblem& problem = group.parts[0];
-  const Index rows = problem.epilogue.rows;
-  const bool norm_fits = group.gain.dtype == problem.x.dtype && is_aligned(group.gain, kWidestRun) &&
-                         rows <= kMaxNormalisedRows &&
-                         rows * problem.depth * size_of(problem.x.dtype) <= kNormalisedBytes;
-  return rows <= FewRowsParams::kMaxRows && !problem.epilogue.keeps() && group.rotation.head_dim == 0 &&
-         (group.gain.dtype == Dtype::kNone || norm_fits) && (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) &&
-         !problem.weight_transposed && problem.depth % kWidestRun == 0 && all_parts(group, reads_whole_runs);
-}
-
 // A tile holds whole heads, and a lane both channels of each pair.
-bool suits_hopper(const HeadRotation& rotation, Dtype dtype) {
+bool can_rotate(const HeadRotation& rotation, Dtype dtype) {
   const Index strides = rotation.sample_stride | rotation.token_stride;
   return std::count(kRotatedHeadDims.begin(), kRotatedHeadDims.end(), rotation.head_dim) > 0 &&
          is_aligned(rotation.cos, dtype, strides, kWidestRun) && is_aligned(rotation.sin, dtype, strides, kWidestRun) &&
@@ -66,32 +52,22 @@ bool beats_the_library(const LinearGroup& group, const Card& card) {
 bool suits_hopper(const LinearGroup& group, const Card& card) {
   constexpr Index kMaxRows = 1 << 30;
   const LinearProblem& problem = group.parts[0];
-  if (!card.has_wgmma() || group.gain.dtype != Dtype::kNone || problem.epilogue.rows > kMaxRows) return false;
-  if (!beats_the_library(group, card)) return false;
-  if (group.rotation.head_dim > 0 && !suits_hopper(group.rotation, problem.x.dtype)) return false;
+  if (!card.has_wgmma() || group.gain.dtype != Dtype::kNone || group.caches.slots != nullptr) return false;
+  if (problem.epilogue.rows > kMaxRows || !beats_the_library(group, card)) return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
-    return reads_whole_runs(part) && is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 &&
-           is_aligned(after.bias, 2) && is_aligned(after.residual, kWidestRun);
+    return is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 && is_aligned(after.bias, 2) &&
+           is_aligned(after.residual, kWidestRun);
   });
 }
 
-Variant few_rows_variant(const LinearGroup& group) {
-  const LinearProblem& problem = group.parts[0];
-  const bool normalises = group.gain.dtype != Dtype::kNone;
-  return {kFewRows,
-          8 * kWarpSize,
-          normalises ? kNormalisedBytes : 0,
-          {{"kType", problem.x.dtype},
-           {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
-           {"kActivation", problem.epilogue.activation},
-           {"kGated", problem.is_gated()},
-           {"kNormalises", normalises}}};
-}
-
-void launch_few_rows(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
-  const FewRowsParams params = {group, group.tiles(FewRowsParams::kTileColumns)};
-  stream.launch(few_rows_variant(group), std::min(params.tiles, 2 * stream.card().sms), &params, relatives);
+// Past 16 rows the tiled kernel is the faster, where it takes the group at all. It cannot write caches, and is still
+// the faster with a rotary after it.
+bool prefers_few_rows(LinearGroup group, const Card& card) {
+  if (!suits_few_rows(group, card)) return false;
+  if (group.parts[0].epilogue.rows <= FewRowsParams::kMaxRows) return true;
+  group.caches = {};
+  return !suits_hopper(group, card);
 }
 
 Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
@@ -174,12 +150,13 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
   for (Index rows = 1; rows <= 1 << 20; rows += rows / 4 + 1) {
     for (LinearProblem& part : group.parts) part.epilogue.rows = rows;
     if (!takes_linear(group, card)) group.gain = {};
+    if (!takes_linear(group, card) && group.caches.slots != nullptr) group.caches = {}, group.rotation = {};
     EpilogueProblem after = group.parts[0].epilogue;
     after.bias = {};
     if (group.parts[0].is_gated()) after.up = after.y;
     if (!takes_linear(group, card)) {
       if (after.has_work()) variants.push_back(epilogue_variant(after));
-    } else if (suits_few_rows(group, card) || is_one_wave(group, card)) {
+    } else if (prefers_few_rows(group, card) || is_one_wave(group, card)) {
       variants.push_back(linear_variant(group, card));
     } else {  // a tile that wins only between two of these numbers of rows must be built too
       for (const LinearTile tile : possible_tiles(group)) variants.push_back(hopper_variant(group, tile));
@@ -192,12 +169,13 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
 
 bool takes_linear(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  return problem.x.dtype != Dtype::kFloat32 && problem.depth > 0 &&
-         (suits_few_rows(group, card) || suits_hopper(group, card));
+  return problem.x.dtype != Dtype::kFloat32 && problem.depth > 0 && all_parts(group, reads_whole_runs) &&
+         (group.rotation.head_dim == 0 || can_rotate(group.rotation, problem.x.dtype)) &&
+         (prefers_few_rows(group, card) || suits_hopper(group, card));
 }
 
 Variant linear_variant(const LinearGroup& group, const Card& card) {
-  return suits_few_rows(group, card) ? few_rows_variant(group) : hopper_variant(group, tile_for(group, card));
+  return prefers_few_rows(group, card) ? few_rows_variant(group, card) : hopper_variant(group, tile_for(group, card));
 }
 
 bool try_linear(const LinearGroup& group, const Stream& stream) {
@@ -206,7 +184,7 @@ bool try_linear(const LinearGroup& group, const Stream& stream) {
     if (is_new_layer(group, stream.card())) stream.load(relatives());
     return false;
   }
-  (suits_few_rows(group, stream.card()) ? launch_few_rows : launch_hopper)(group, stream, relatives);
+  (prefers_few_rows(group, stream.card()) ? launch_few_rows : launch_hopper)(group, stream, relatives);
   return true;
 }
 

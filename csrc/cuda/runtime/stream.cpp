@@ -11,6 +11,12 @@
 
 namespace fusedops::cuda {
 
+namespace {
+
+thread_local long launch_count = 0;
+
+}  // namespace
+
 // A device's primary context and the kernels loaded for it. Both last as long as the process.
 struct Device {
   using Key = std::pair<const Kernel*, std::array<int, Variant::kMaxSettings + 1>>;
@@ -119,7 +125,10 @@ void Stream::launch(const Variant& variant, Grid grid, const void* params, const
                                attributes,
                                grid.cluster > 1 ? 2u : card_.launches_early};
   driver.check(driver.launch(&config, function, arguments, nullptr), entry);
+  ++launch_count;
 }
+
+long Stream::launches() { return launch_count; }
 
 TensorMap Stream::tensor_map(void* data, Index columns, std::initializer_list<MapAxis> axes, int box_rows) const {
   constexpr int kMaxRank = 4, kElementBytes = 2, kAnyLegalStride = 16;

@@ -40,6 +40,9 @@ class Stream {
   using Relatives = std::function<std::vector<Variant>()>;
   void launch(const Variant& variant, Grid grid, const void* params, const Relatives& relatives = {}) const;
 
+  // How many this thread has made, on any stream.
+  static long launches();
+
   // Compiles, side by side, those that are neither loaded nor cached.
   void load(const std::vector<Variant>& variants) const;
 

@@ -116,6 +116,26 @@ class LinearRotaryCall(Siblings, HeadNorms, op="_linear_rotary"):
     k_heads: int
 
 
+class LinearCacheRotaryCall(Siblings, HeadNorms, op="_linear_cache_rotary"):
+    """Gives the rotated q, and writes the rotated k, and v, to these slots of a cache."""
+
+    weight1: Operand
+    weight2: Operand
+    k_cache: Operand
+    v_cache: Operand
+    slots: Operand
+    cos: Operand
+    sin: Operand
+    x_gain: Operand | None = None  # these three are an `InputNorm`'s
+    x_eps: float = 0.0
+    x_gain_offset: float = 0.0
+
+    lowering = Lowering.ANY_STRIDES
+
+    def fake(self) -> Any:
+        return empty_product(self.x, self.weight0)
+
+
 class PublicLinearCall(OneLayer, op="linear"):
     activation: str = "none"
     residual: Operand | None = None

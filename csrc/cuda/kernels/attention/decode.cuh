@@ -21,6 +21,23 @@ class Decoder {
         head_(tile.head(problem, min(lane_row(), tile.count(problem) - 1))),
         query_(tile.query(problem, min(lane_row(), tile.count(problem) - 1))) {}
 
+  // Asks L2 for the first chunks of `run`. That needs no wait, since L2 also takes the previous kernel's writes.
+  FUSEDOPS_INLINE void prefetch(int first, int step) const {
+    constexpr int kChunks = 2, kAskedBytes = 64;
+    const Strided& tensor = lane_index() < kChunkKeys ? problem_.k : problem_.v;
+    first += problem_.first_visible_key(problem_.whole(), 0) / kChunkKeys;
+#pragma unroll 1
+    for (int i = 0; i < kChunks; ++i) {
+      const int key = (first + i * step) * kChunkKeys + lane_index() % kChunkKeys;
+      if (key >= problem_.keys) return;
+      const Tokens<Config::kType> tokens(problem_, tensor, key_value_place(tile_.sample, tile_.kv_head, 0, key));
+#pragma unroll
+      for (int channel = 0; channel < Config::kHeadDim; channel += kAskedBytes / size_of(Config::kType)) {
+        if (channel < problem_.head_dim) prefetch_to_l2(tokens.at(0, channel));
+      }
+    }
+  }
+
   // Takes every `step`th chunk. The lanes look up 32 of them in the plan at a time.
   FUSEDOPS_INLINE void run(int first, int step) {
     products_.load_query({problem_, problem_.q, {query_, head_, tile_.sample}});
@@ -141,8 +158,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 
   Decoder decoder(problem, tile);
   const ClusterMerge cluster(params);
   if (cluster.is_used()) announce_start();
+  const int first_chunk = warp * params.splits + blockIdx.x % params.splits, chunk_step = kWarps * params.splits;
+  decoder.prefetch(first_chunk, chunk_step);
   wait_for_previous_kernel();
-  decoder.run(warp * params.splits + blockIdx.x % params.splits, kWarps * params.splits);
+  decoder.run(first_chunk, chunk_step);
   decoder.keep(shares + warp * tile_words);
   __syncthreads();
   if (cluster.is_used()) wait_for_cluster_to_start();

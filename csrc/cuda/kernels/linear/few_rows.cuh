@@ -6,6 +6,7 @@
 #pragma once
 
 #include "linear/activation.cuh"
+#include "linear/input_norm.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
@@ -13,10 +14,6 @@
 #include "tiles/vector.cuh"
 
 namespace fusedops {
-
-using Scalar = Element<Config::kType>;
-constexpr int kRun = 8;  // elements in one load
-using Run = Vector<Config::kType, kRun>;
 
 constexpr int kWarps = Config::kThreads / kWarpSize, kColumns = FewRowsParams::kTileColumns;
 constexpr int kRowGroups = Config::kRows / 8, kMatrices = Config::kGated ? 2 : 1;
@@ -27,10 +24,6 @@ constexpr int kRoundDepth = kWarps * kSteps * kStepDepth;
 using Sums = float[kMatrices][kRowGroups][4];
 using Inputs = Run[kSteps][kRowGroups];
 using Weights = uint4[kSteps][kMatrices][2];
-
-FUSEDOPS_INLINE Scalar* row_of(const Rows& matrix, Index row) {
-  return static_cast<Scalar*>(matrix.data) + row * matrix.stride;
-}
 
 // What a block loads at once: part of the depth of one tile.
 class Round {
@@ -85,36 +78,12 @@ class Round {
   int tile_ = blockIdx.x, start_ = 0;
 };
 
-// Writes the RMSNorm of x to shared memory. A row has as many warps as leave every other row the same.
+// Writes the RMSNorm of x to shared memory.
 FUSEDOPS_INLINE Rows normalise(const LinearGroup& group) {
-  __shared__ float shares[kWarps];
-  const LinearProblem& problem = group.parts[0];
-  const Rows normalised = {dynamic_shared, problem.depth};
-  const int rows = problem.epilogue.rows, row_warps = kWarps / rows, row = threadIdx.x / kWarpSize / row_warps;
-  const int step = row_warps * kWarpSize * kRun, first = row < rows ? threadIdx.x * kRun - row * step : problem.depth;
-  float squares = 0.f;
-#pragma unroll 2
-  for (int depth = first; depth < problem.depth; depth += step) {
-    const Run x = Run::load(row_of(problem.x, row), depth);
-    prefetch_to_l1(row_of(group.gain, 0) + depth);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) squares = fmaf(x[i], x[i], squares);
-  }
-  squares = lane_sum<kWarpSize>(squares);
-  if (lane_index() == 0) shares[threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-
-  squares = 0.f;
-  for (int i = 0; i < row_warps && row < rows; ++i) squares += shares[row * row_warps + i];
-  const float factor = rsqrtf(squares / problem.depth + group.eps);
-#pragma unroll 1
-  for (int depth = first; depth < problem.depth; depth += step) {
-    const Run x = Run::load(row_of(problem.x, row), depth), gain = Run::load(group.gain.data, depth);
-    float values[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = x[i] * factor * (gain[i] + group.gain_offset);
-    Run::round(values).store(row_of(normalised, row), depth);
-  }
+  const Rows normalised = {dynamic_shared, group.parts[0].depth};
+  normalise_rows<kWarps>(
+      group, 0, group.parts[0].depth, [] { __syncthreads(); },
+      [&](int row, int depth, const Run& run) { run.store(row_of(normalised, row), depth); });
   __syncthreads();
   return normalised;
 }

@@ -84,30 +84,53 @@ class TileOrder {
   u32 down_, across_;
 };
 
+FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
+                                  int depth) {
+  Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
+#pragma unroll
+  for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
+    const int box = kSlices > 1 ? own : TileOrder::rank() * (kWeightBoxes / kCluster) + own;
+    const int offset = box * Params::kWeightBoxRows, within = kSlices > 1 ? TileOrder::rank() * kSliceRows : 0;
+    const TensorMap& map = offset < kOutputColumns ? params.weights[origin.part] : params.up_weight;
+    const int column = origin.column + offset % kOutputColumns;
+    const int fast = Config::kTransposed ? column : depth, slow = (Config::kTransposed ? depth : column) + within;
+    const u32 destination = shared_address(shared.stages[at.stage()].weights) + (offset + within) * kBoxRowBytes;
+    if constexpr (kCluster == 1) {
+      tma_load(destination, map, done, fast, slow);
+    } else {
+      tma_multicast<kCluster>(destination, map, done, fast, slow);
+    }
+  }
+}
+
+FUSEDOPS_INLINE void load_x(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
+                            int depth) {
+  tma_load(shared_address(shared.stages[at.stage()].x), params.x, shared.pipeline.full(at), depth, origin.row);
+}
+
+// The steps whose weights are loaded before the wait for the previous kernel, and whose x follows after it.
+FUSEDOPS_INLINE u32 early_steps(const Params& params) {
+  return params.group.has_settled_weights ? min(kStages, ceil_div(params.group.parts[0].depth, kTileDepth)) : 0;
+}
+
+template <class Load>
+FUSEDOPS_INLINE void load_early_steps(const Params& params, Shared& shared, Load load) {
+  if (threadIdx.x != 0 || early_steps(params) == 0) return;
+  const TileOrder::Origin origin = TileOrder(params).origin(TileOrder::first());
+#pragma unroll 1
+  for (u32 step = 0; step < early_steps(params); ++step) load(params, shared, {step}, origin, step * kTileDepth);
+}
+
 FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
   const TileOrder order(params);
-  Cursor<kStages> at;
-  for (u32 index = order.first(); index < order.count(); index += order.step()) {
-    const auto [row, part, first_column] = order.origin(index);
-    for (int depth = 0; depth < params.group.parts[0].depth; depth += kTileDepth, at.advance()) {
+  Cursor<kStages> at = {early_steps(params)};
+  int depth = at.count * kTileDepth;
+  for (u32 index = order.first(); index < order.count(); index += order.step(), depth = 0) {
+    const TileOrder::Origin origin = order.origin(index);
+    for (; depth < params.group.parts[0].depth; depth += kTileDepth, at.advance()) {
       shared.pipeline.wait_until_empty(at);
-      Stage& stage = shared.stages[at.stage()];
-      Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
-      tma_load(shared_address(stage.x), params.x, done, depth, row);
-#pragma unroll
-      for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
-        const int box = kSlices > 1 ? own : order.rank() * (kWeightBoxes / kCluster) + own;
-        const int offset = box * Params::kWeightBoxRows, within = kSlices > 1 ? order.rank() * kSliceRows : 0;
-        const TensorMap& map = offset < kOutputColumns ? params.weights[part] : params.up_weight;
-        const int column = first_column + offset % kOutputColumns;
-        const int fast = Config::kTransposed ? column : depth, slow = (Config::kTransposed ? depth : column) + within;
-        const u32 destination = shared_address(stage.weights) + (offset + within) * kBoxRowBytes;
-        if constexpr (kCluster == 1) {
-          tma_load(destination, map, done, fast, slow);
-        } else {
-          tma_multicast<kCluster>(destination, map, done, fast, slow);
-        }
-      }
+      load_weights(params, shared, at, origin, depth);
+      load_x(params, shared, at, origin, depth);
     }
   }
 }
@@ -331,7 +354,9 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
   } else {
     __syncthreads();
   }
+  load_early_steps(params, shared, load_weights);
   wait_for_previous_kernel();
+  load_early_steps(params, shared, load_x);
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {

@@ -34,6 +34,13 @@ FUSEDOPS_INLINE void prefetch_to_l2(const void* source) { asm volatile("prefetch
 
 FUSEDOPS_INLINE void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 
+// 16 bits into the low half of a word. The compiler adds no conversion, which would wait for the load.
+FUSEDOPS_INLINE u32 load_half_word(const void* source) {
+  u32 value;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(source));
+  return value;
+}
+
 // 16 bytes that will not be needed again, so that they evict nothing from L1. Gives zeros unless `valid`.
 FUSEDOPS_INLINE uint4 load_once(const void* source, bool valid) {
   uint4 value = {};
@@ -44,17 +51,22 @@ FUSEDOPS_INLINE uint4 load_once(const void* source, bool valid) {
   return value;
 }
 
-// The same, and they are the first to leave L2 too.
+// A policy for L2, from Ampere on.
+FUSEDOPS_INLINE u64 evict_first() {
+  u64 policy = 0;
+  if constexpr (kArch >= 80) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As `load_once`, and they are the first to leave L2 too.
 FUSEDOPS_INLINE uint4 load_streaming(const void* source, bool valid) {
   if constexpr (kArch >= 80) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     uint4 value = {};
     asm volatile(
         "{ .reg .pred valid; setp.ne.b32 valid, %5, 0;"
         "  @valid ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
         : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-        : "l"(source), "r"(int(valid)), "l"(policy));
+        : "l"(source), "r"(int(valid)), "l"(evict_first()));
     return value;
   } else {
     return load_once(source, valid);

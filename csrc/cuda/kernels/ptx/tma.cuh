@@ -15,6 +15,15 @@ FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& do
       : "memory");
 }
 
+// For a box that will not be needed again, and so is the first to leave L2.
+FUSEDOPS_INLINE void tma_load_streaming(u32 destination, const TensorMap& map, Barrier& done, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(destination),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "l"(evict_first())
+      : "memory");
+}
+
 FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

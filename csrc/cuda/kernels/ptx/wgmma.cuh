@@ -25,6 +25,9 @@ class Descriptor {
   u32 low_;
 };
 
+// Describes 8 rows with no swizzle. Their runs of 16 bytes lie together, and those of the next depth `step` bytes on.
+FUSEDOPS_INLINE u64 describe_runs(u32 address, u32 step) { return (address & 0x3ffff) >> 4 | step >> 4 << 16; }
+
 FUSEDOPS_INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FUSEDOPS_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -48,7 +51,9 @@ FUSEDOPS_INLINE void pin(u32 (&registers)[kCount]) {
 
 // An asm statement needs its operands spelled out, so each width is stamped from these lists.
 // clang-format off
-#define FUSEDOPS_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FUSEDOPS_REGISTERS_4 "%0, %1, %2, %3"
+#define FUSEDOPS_REGISTERS_8 FUSEDOPS_REGISTERS_4 ", %4, %5, %6, %7"
+#define FUSEDOPS_REGISTERS_16 FUSEDOPS_REGISTERS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FUSEDOPS_REGISTERS_32 FUSEDOPS_REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FUSEDOPS_REGISTERS_48 FUSEDOPS_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define FUSEDOPS_REGISTERS_64 FUSEDOPS_REGISTERS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -60,6 +65,8 @@ FUSEDOPS_INLINE void pin(u32 (&registers)[kCount]) {
 #define FUSEDOPS_EIGHT(i) \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FUSEDOPS_OPERANDS_4 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+#define FUSEDOPS_OPERANDS_8 FUSEDOPS_EIGHT(0)
 #define FUSEDOPS_OPERANDS_16 FUSEDOPS_EIGHT(0), FUSEDOPS_EIGHT(8)
 #define FUSEDOPS_OPERANDS_32 FUSEDOPS_OPERANDS_16, FUSEDOPS_EIGHT(16), FUSEDOPS_EIGHT(24)
 #define FUSEDOPS_OPERANDS_48 FUSEDOPS_OPERANDS_32, FUSEDOPS_EIGHT(32), FUSEDOPS_EIGHT(40)
@@ -93,6 +100,8 @@ FUSEDOPS_INLINE void pin(u32 (&registers)[kCount]) {
                          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
   }
 
+FUSEDOPS_WGMMA(8, 4, 4, 5, 6, 7, 8, 9, 10)
+FUSEDOPS_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 FUSEDOPS_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 FUSEDOPS_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 FUSEDOPS_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)

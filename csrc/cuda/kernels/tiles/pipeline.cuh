@@ -37,6 +37,9 @@ class Pipeline {
     return full_[at.stage()];
   }
 
+  // That barrier again, for copies that start later.
+  FUSEDOPS_INLINE Barrier& full(Cursor<kStages> at) { return full_[at.stage()]; }
+
   // For a warp that has written its share, which wgmma will read.
   FUSEDOPS_INLINE void publish(Cursor<kStages> at) {
     fence_async_reads();

@@ -1,0 +1,124 @@
+#include "cuda/launch/few_rows.h"
+
+#include <algorithm>
+
+#include "cuda/launch/alignment.h"
+
+namespace fusedops::cuda {
+namespace {
+
+using HopperParams = HopperFewRowsParams;
+
+constexpr Kernel kAnyCard = {"linear/few_rows.cuh", "fusedops_linear_few_rows"};
+constexpr Kernel kHopper = {"linear/few_rows_hopper.cuh", "fusedops_linear_few_rows_hopper"};
+
+// Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows.
+constexpr int kMaxNormalisedRows = 4, kNormalisedBytes = 32 << 10;
+constexpr int kWidestRun = kWidestAccess / 2;  // elements
+
+bool normalises(const LinearGroup& group) { return group.gain.dtype != Dtype::kNone; }
+
+bool can_normalise(const LinearGroup& group, int depth, int bytes) {
+  const LinearProblem& problem = group.parts[0];
+  const Index rows = problem.epilogue.rows;
+  return group.gain.dtype == problem.x.dtype && is_aligned(group.gain, kWidestRun) && rows <= kMaxNormalisedRows &&
+         rows * depth * size_of(problem.x.dtype) <= bytes;
+}
+
+struct HopperTile {
+  int rows, columns;  // the columns of a gated tile are half gate and half up
+  int count, splits;
+};
+
+// A tile holds a whole head, or a gate beside its `up`. The depth is split until the card is full.
+HopperTile hopper_tile(const LinearGroup& group, const Card& card) {
+  constexpr int kMinSteps = 2;
+  const LinearProblem& problem = group.parts[0];
+  const int rows = normalises(group) ? 8 : problem.epilogue.rows <= 16 ? 16 : HopperParams::kMaxRows;
+  const bool is_wide = problem.is_gated() || group.rotation.head_dim > kBoxColumns;
+  HopperTile tile = {rows, kBoxColumns * (is_wide ? 2 : 1), 0, 1};
+  tile.count = group.tiles(problem.is_gated() ? kBoxColumns : tile.columns);
+  while (tile.splits < HopperParams::kMaxSplits && 2 * tile.splits * Index(tile.count) <= card.sms &&
+         2 * tile.splits * kMinSteps * kBoxColumns <= problem.depth) {
+    tile.splits *= 2;
+  }
+  return tile;
+}
+
+bool suits_hopper(const LinearGroup& group, const Card& card) {
+  const LinearProblem& problem = group.parts[0];
+  if (!card.has_wgmma() || problem.epilogue.rows > HopperParams::kMaxRows) return false;
+  if (!normalises(group)) return true;
+  const int steps = ceil_div(problem.depth, kBoxColumns * hopper_tile(group, card).splits);
+  return can_normalise(group, steps * kBoxColumns, HopperParams::kNormalisedBytes);
+}
+
+bool suits_any_card(const LinearGroup& group, const Card& card) {
+  const LinearProblem& problem = group.parts[0];
+  return problem.epilogue.rows <= FewRowsParams::kMaxRows && group.rotation.head_dim == 0 &&
+         (!normalises(group) || can_normalise(group, problem.depth, kNormalisedBytes)) &&
+         (card.arch >= 80 || problem.x.dtype == Dtype::kFloat16) && !problem.weight_transposed;
+}
+
+Variant hopper_variant(const LinearGroup& group, HopperTile tile) {
+  const LinearProblem& problem = group.parts[0];
+  return {kHopper,
+          kWarpgroupSize + kWarpSize,
+          HopperParams::kSharedBytes,
+          {{"kType", problem.x.dtype},
+           {"kRows", tile.rows},
+           {"kTileN", tile.columns},
+           {"kTransposed", problem.weight_transposed},
+           {"kActivation", problem.epilogue.activation},
+           {"kGated", problem.is_gated()},
+           {"kNormalises", normalises(group)},
+           {"kRotaryDim", group.rotation.head_dim}}};
+}
+
+Variant any_card_variant(const LinearGroup& group) {
+  const LinearProblem& problem = group.parts[0];
+  return {kAnyCard,
+          8 * kWarpSize,
+          normalises(group) ? kNormalisedBytes : 0,
+          {{"kType", problem.x.dtype},
+           {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
+           {"kActivation", problem.epilogue.activation},
+           {"kGated", problem.is_gated()},
+           {"kNormalises", normalises(group)}}};
+}
+
+void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
+  const LinearProblem& first = group.parts[0];
+  const HopperTile tile = hopper_tile(group, stream.card());
+  const auto map = [&](const Rows& weight, int columns) {
+    const auto [fast, slow] =
+        first.weight_transposed ? std::pair(columns, first.depth) : std::pair(first.depth, columns);
+    return stream.tensor_map(weight.data, fast, {{slow, weight.stride}}, kBoxColumns);
+  };
+  HopperParams params = {{}, {}, group, tile.splits};
+  if (!normalises(group))
+    params.x = stream.tensor_map(first.x.data, first.depth, {{first.epilogue.rows, first.x.stride}}, tile.rows);
+  for (int i = 0; i < group.count; ++i) params.weights[i] = map(group.parts[i].weight, group.parts[i].epilogue.columns);
+  if (first.is_gated()) params.weights[1] = map(first.up_weight, first.epilogue.columns);
+  stream.launch(hopper_variant(group, tile), {Index(tile.count) * tile.splits, tile.splits}, &params, relatives);
+}
+
+}  // namespace
+
+bool suits_few_rows(const LinearGroup& group, const Card& card) {
+  const LinearProblem& problem = group.parts[0];
+  return !problem.epilogue.keeps() && problem.depth % kWidestRun == 0 &&
+         (suits_hopper(group, card) || suits_any_card(group, card));
+}
+
+Variant few_rows_variant(const LinearGroup& group, const Card& card) {
+  return suits_hopper(group, card) ? hopper_variant(group, hopper_tile(group, card)) : any_card_variant(group);
+}
+
+void launch_few_rows(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
+  if (suits_hopper(group, stream.card())) return launch_hopper(group, stream, relatives);
+  const FewRowsParams params = {group, group.tiles(FewRowsParams::kTileColumns)};
+  stream.launch(any_card_variant(group), std::min(params.tiles, 2 * stream.card().sms), &params, relatives);
+}
+
+}  // namespace fusedops::cuda
