@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fusedops.decoding.rules import History, Rule, draw
 
+PIECE = 1024  # tokens of the vocabulary
+
 
 class Status(IntEnum):
     RUNNING = 0
@@ -30,6 +32,16 @@ class Choice:
     report: Tensor  # those, and then a `Status`: all that the host reads
 
 
+def _best(scores: Tensor) -> Tensor:
+    """`argmax`, in two steps on a GPU, where Inductor would give a whole row to one SM."""
+    if not scores.is_cuda:
+        return scores.argmax(1)
+    padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % PIECE), value=-torch.inf)
+    values, places = padded.unflatten(1, (-1, PIECE)).max(2)
+    piece = values.argmax(1, keepdim=True)
+    return (piece * PIECE + places.gather(1, piece))[:, 0]
+
+
 def choose(choice: Choice, rules: tuple[Rule, ...]) -> None:
     scores, history = choice.logits, choice.history
     place = history.length.view(1)
@@ -38,7 +50,7 @@ def choose(choice: Choice, rules: tuple[Rule, ...]) -> None:
     if choice.scores is not None:
         choice.scores.copy_(scores)
     if choice.uniforms is None:
-        tokens, is_sound = scores.argmax(1), None
+        tokens, is_sound = _best(scores), None
     else:
         tokens, is_sound = draw(scores, choice.uniforms.index_select(0, place)[0])
     is_running = choice.is_running & ~choice.is_end[tokens]
