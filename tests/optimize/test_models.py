@@ -38,7 +38,8 @@ def test_two_graphs_serve_every_size(device, name, skip_padding, reports):
     sizes = [(6, 6), (2, 64), (33, 3), (1, 9), (16, 300), (1, 512), (70, 17)]
     for rows, length in sizes + ([] if skip_padding else [(5, 1), (1, 1), (2, 1)]):
         inputs = batch(device, rows, length, padded=length > 1)
-        inputs |= {"decoder_input_ids": inputs["input_ids"].flip(1)} if name == "t5" else {}
+        if name == "t5":  # an older Dynamo breaks the graph where an encoder-decoder makes its cache
+            inputs |= {"decoder_input_ids": inputs["input_ids"].flip(1), "use_cache": torch.__version__ >= "2.13"}
         real = ... if name == "t5" else inputs["attention_mask"].bool()
         actual, expected = (each(**inputs).last_hidden_state[real] for each in (model, eager))
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
