@@ -49,7 +49,9 @@ def test_the_result_is_stocks(device, name, reports, refusals):
     for length in (7, 4):
         assert_same_generation(model, eager, prompts(model, length=length), **settings)
     assert refusals == ([reason] * 2 if reason else [])
-    assert 1 <= len(reports) <= 2 and all(report.fused == counts("llama", 1) for report in reports)
+    # On a GPU Inductor runs here. It leaves the prompt's keys token by token, so the first step has a graph of its own.
+    assert 1 <= len(reports) <= (3 if device == "cuda" else 2)
+    assert all(report.fused == counts("llama", 1) for report in reports)
 
 
 def test_assisted_decoding(device, reports):
