@@ -73,5 +73,5 @@ def token_milliseconds(generate: Callable[..., object]) -> float:
 def first_token_milliseconds(generate: Callable[..., object]) -> float:
     """From the call until the host has the first new token."""
     clock, start = _Clock(), time.perf_counter()
-    generate(streamer=clock)
+    generate(streamer=clock, max_new_tokens=2)
     return 1e3 * (clock.times[1] - start)
