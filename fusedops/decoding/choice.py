@@ -32,7 +32,7 @@ class Choice:
     report: Tensor  # those, and then a `Status`: all that the host reads
 
 
-def _best(scores: Tensor) -> Tensor:
+def best_tokens(scores: Tensor) -> Tensor:
     """`argmax`, in two steps on a GPU, where Inductor would give a whole row to one SM."""
     if not scores.is_cuda:
         return scores.argmax(1)
@@ -50,7 +50,7 @@ def choose(choice: Choice, rules: tuple[Rule, ...]) -> None:
     if choice.scores is not None:
         choice.scores.copy_(scores)
     if choice.uniforms is None:
-        tokens, is_sound = _best(scores), None
+        tokens, is_sound = best_tokens(scores), None
     else:
         tokens, is_sound = draw(scores, choice.uniforms.index_select(0, place)[0])
     is_running = choice.is_running & ~choice.is_end[tokens]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
+from fusedops.decoding.choice import best_tokens
 from fusedops.decoding.rules import draw
 from fusedops.hf.search import read_search
 from tests.optimize.harness import EVERYTHING, prompts, twins
@@ -119,3 +120,12 @@ def test_scores_with_no_probabilities_raise(device, top_p):
         model.lm_head.weight[5] = torch.nan
     with pytest.raises(RuntimeError, match="scores hold NaN"):
         model.generate(**prompts(model), max_new_tokens=3, do_sample=True, top_p=top_p)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 2048, 5001])
+def test_the_best_token_is_the_first_that_argmax_finds(device, vocabulary):
+    scores = torch.randn(5, vocabulary, device=device)
+    scores[1, [3, vocabulary // 2 + 1, -1]] = 9.0
+    scores[2], scores[3, -1], scores[4, [vocabulary // 2, -2]] = -torch.inf, 9.0, torch.nan
+    best = torch.compile(best_tokens) if device == "cuda" else best_tokens
+    assert torch.equal(best(scores), scores.argmax(1))
