@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from fusedops import _native, patterns
 from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
 from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints, edit_inductors_python
-from fusedops.internals.tracing import compiled_code, graph_break_reasons
+from fusedops.internals.tracing import compiled_code, graph_break_reasons, is_resumption
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
@@ -163,7 +163,7 @@ class Backend(KernelScopes):
 
     def _warn_once(self, module: GraphModule, report: Report, expects_a_model: bool) -> None:
         frame = compiled_code()
-        broken_off = is_broken_off(module) or frame.co_name.startswith("torch_dynamo_resume")
+        broken_off = is_broken_off(module) or is_resumption(frame)
         # A piece between graph breaks often holds nothing of ours, while its neighbours do. So does a function with no
         # weights that runs beside a model, such as its loss.
         has_weights = any(isinstance(example(node), torch.nn.Parameter) for node in module.graph.nodes)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise, takewhile
+from pathlib import Path
+from traceback import walk_stack
 from types import CodeType
 from typing import Any
 
@@ -31,6 +34,10 @@ __all__ = [
 
 no_saved_tensor_hooks = _disable_saved_tensors_hooks_during_tracing
 
+# The wrappers that stand between `torch.compile` and a model, and only hand its results on.
+_WRAPPERS = ("_dynamo", "nn/modules/module.py", "nn/parallel/distributed.py", "utils/_contextlib.py", "amp")
+PASSING_ON = (*(str(Path(torch.__file__).parent / name) for name in _WRAPPERS), str(Path(__file__).parents[1]) + "/")
+
 
 def is_dynamos_own(error: Exception) -> bool:
     """Whether this is one of the exceptions that Dynamo uses for control flow, which must reach it."""
@@ -46,6 +53,23 @@ def is_first_compile() -> bool:
 def compiled_code() -> CodeType:
     """Of the function that is being compiled."""
     return TracingContext.get().traced_code[0]
+
+
+def returns_to_the_user() -> bool:
+    """Whether the results of the function that is being compiled are those of the call that the user compiled.
+
+    After a graph break Dynamo compiles the functions that it meets one by one, and their callers go on with the results.
+    """
+    stack = (frame.f_code for frame, _ in walk_stack(None))
+    callers = list(takewhile(lambda code: code.co_name != "compile_wrapper", stack))
+    hooks = [i for i, code in enumerate(callers) if code.co_filename == torch._dynamo.convert_frame.__file__]
+    calls = pairwise([compiled_code(), *callers[hooks[-1] + 1 :]] if hooks else [])
+    return all(is_resumption(callee) or caller.co_filename.startswith(PASSING_ON) for callee, caller in calls)
+
+
+def is_resumption(code: CodeType) -> bool:
+    """Whether it is the rest of a function after a graph break. That function returns what it returns."""
+    return code.co_name.startswith("torch_dynamo_resume")
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from fusedops.internals.tracing import (
     enable_python_dispatcher,
     maybe_get_fake_mode,
     no_saved_tensor_hooks,
+    returns_to_the_user,
     tracing_under,
     unset_fake_temporarily,
 )
@@ -119,7 +120,7 @@ class Retraced:
 def is_broken_off(module: GraphModule) -> bool:
     """Whether more of the model follows. DDP cuts a graph into pieces, which carry no reason for their end."""
     ending: Any = getattr(module, "compile_subgraph_reason", None)
-    return ending is None or ending.graph_break
+    return ending is None or ending.graph_break or not returns_to_the_user()
 
 
 def _require_plain(graph: Graph) -> None:

@@ -180,3 +180,29 @@ def test_a_graph_that_is_left_padded_warns_once(inputs):
     with pytest.warns(UserWarning, match="despite skip_padding, because it ends at a graph break") as caught:
         torch.testing.assert_close(torch.compile(broken, backend="fusedops", options=ON)(*inputs), broken(*inputs))
     assert sum("fusedops" in str(warning.message) for warning in caught) == 1
+
+
+def attend_after_a_break(x, w, real):
+    torch._dynamo.graph_break()
+    return attend(x, w, real)
+
+
+def mean_in_a_loop(x, w, real):
+    for _ in range(2):  # a break in a loop makes Dynamo give up this function, and compile those that it calls
+        torch._dynamo.graph_break()
+        mean = attend(x, w, real).mean(1)
+    return mean
+
+
+@pytest.mark.parametrize("function", [mean_in_a_loop, lambda *inputs: attend_after_a_break(*inputs).mean(1)])
+def test_a_whole_inner_function_stays_padded_for_its_caller(inputs, function):
+    backend = Rewritten(**ON)
+    torch.testing.assert_close(torch.compile(function, backend=backend)(*inputs), function(*inputs))
+    assert backend.report.fused["attention"] == 1 and not backend.report.packed
+
+
+def test_the_rest_of_the_compiled_function_itself_is_packed(inputs):
+    backend, real = Rewritten(**ON), inputs[2]
+    actual = torch.compile(attend_after_a_break, backend=backend)(*inputs)
+    torch.testing.assert_close(actual[real], attend(*inputs)[real])
+    assert backend.report.packed == 1
