@@ -34,12 +34,16 @@ void library_product(const Call& call, const Operand& out, const Operand& left, 
   const Operand a = addressable(call, left), b = addressable(call, right);
   const Products& products = products_for(call);
   const bool batched = out.rank() == 3;
-  if (!c && alpha == 1.0) {
-    TORCH_ERROR_CODE_CHECK((batched ? products.batched : products.plain)(out.handle(), a.handle(), b.handle()));
-  } else {
-    TORCH_ERROR_CODE_CHECK((batched ? products.batched_adding : products.adding)(
-        out.handle(), (c ? c : out).handle(), a.handle(), b.handle(), c ? beta : 0.0, alpha));
-  }
+  const AOTITorchError failed =
+      !c && alpha == 1.0 ? (batched ? products.batched : products.plain)(out.handle(), a.handle(), b.handle())
+                         : (batched ? products.batched_adding : products.adding)(
+                               out.handle(), (c ? c : out).handle(), a.handle(), b.handle(), c ? beta : 0.0, alpha);
+  if (!failed) return;
+  // The stable interface gives no cause. The operands are checked, so the library has most often run out of memory.
+  std::ostringstream message;
+  message << call.op() << ": torch could not multiply " << a.sizes << " by " << b.sizes
+          << ". Its library may have found no memory for its own use";
+  throw std::runtime_error(message.str());
 }
 
 }  // namespace fusedops::ops

@@ -56,6 +56,7 @@ class Call {
   // All leading axes as rows. Replaces `operand` by a copy if its strides do not allow that.
   Rows rows(Operand& operand) const;
 
+  const char* op() const { return op_; }
   bool on_gpu() const { return device_ >= 0; }
   const cuda::Card& card() const { return cuda::Card::of_device(device_); }
   cuda::Stream stream() const;

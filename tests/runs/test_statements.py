@@ -208,6 +208,12 @@ def test_only_ops_written_in_python_stay_outside():
     assert outside == {"linear_cross_entropy", "_linear_cross_entropy"}
 
 
+def test_a_product_that_the_library_fails_is_named():
+    operands = [torch.ones(2, 3), torch.ones(3, 4).half(), torch.empty(2, 4)]
+    with pytest.raises(RuntimeError, match=r"a plain product: torch could not multiply \[2, 3\] by \[3, 4\]"):
+        Run([("aten::mm", [0, 1, 2], [], [])], 3, 3, [2])(operands, [])
+
+
 def test_a_malformed_run_is_refused():
     with pytest.raises(ValueError, match="a run cannot call aten::add"):
         Run([("aten::add", [0, 0], [1], [])], 1, 2, [1])
