@@ -58,7 +58,7 @@ def compiled_code() -> CodeType:
 def returns_to_the_user() -> bool:
     """Whether the results of the function that is being compiled are those of the call that the user compiled.
 
-    After a graph break Dynamo compiles the functions that it meets one by one, and their callers go on with the results.
+    After a graph break Dynamo compiles each function that it meets by itself, and its caller reads the results.
     """
     stack = (frame.f_code for frame, _ in walk_stack(None))
     callers = list(takewhile(lambda code: code.co_name != "compile_wrapper", stack))
