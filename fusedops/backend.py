@@ -13,7 +13,8 @@ from torch.fx import Graph, GraphModule
 from fusedops import _native, patterns
 from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
 from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints, edit_inductors_python
-from fusedops.internals.tracing import compiled_code, graph_break_reasons, is_resumption
+from fusedops.internals.tracing import compiled_code, graph_break_reasons, guard_floats_as_floats, is_resumption
+from fusedops.internals.weight_guards import refusing_changed_weights
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
@@ -148,11 +149,13 @@ class Backend(KernelScopes):
         if not has_hook or (current("freezing") and torch.__version__ < "2.13"):
             steps.rewrite(module.graph)
             module.recompile()
+        guard_floats_as_floats()
         edit_inductors_python(_form_runs_if_ours)
+        inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
         compiled = run_inductor(settings)
         if steps.report and options.families:
             self._warn_once(module, steps.report, expects_a_model)
-        return compiled
+        return refusing_changed_weights(compiled, inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

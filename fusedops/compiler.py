@@ -17,6 +17,7 @@ from fusedops.internals.frames import compile_under, compiler_config, shape_conf
 from fusedops.internals.inductor import compile_fx
 from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
 from fusedops.internals.tracing import compiled_code, dynamo_config
+from fusedops.internals.weight_guards import THOROUGH_GUARDS
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.progress import progress
@@ -55,6 +56,7 @@ def _compiling(entry: CodeType, name: str, sources: str, code: CodeType) -> Iter
             recompile_limit=dynamo_config.accumulated_recompile_limit,
             skip_nnmodule_hook_guards=False,
         ),
+        dynamo_config.patch(THOROUGH_GUARDS),
         progress(f"fusedops: compiling {name}", QUIET_SECONDS) if sys.stderr and sys.stderr.isatty() else nullcontext(),
     ):
         yield

@@ -12,6 +12,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import reset_code_caches
+from torch._dynamo.source import CallMethodItemSource, FloatTensorSource
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing, graph_break_reasons
 from torch._guards import CompileContext, TracingContext
 from torch._subclasses.fake_tensor import (
@@ -44,6 +45,22 @@ def is_dynamos_own(error: Exception) -> bool:
     return type(error).__module__ == torch._dynamo.exc.__name__
 
 
+def guard_floats_as_floats() -> None:
+    """Before torch 2.13, a second guard on each dynamic float makes a tensor of it on every call, only to read it back.
+
+    Under `dynamic=True` that is every float of the model, and takes longer than all the other guards together.
+    """
+    mode: Any = TracingContext.get().fake_mode
+    fakes = getattr(mode.shape_env, "tracked_fakes", None) or []
+    plain = {each.source for each in fakes}
+
+    def repeats_one(source: Any) -> bool:
+        is_read_back = isinstance(source, CallMethodItemSource) and isinstance(source.base, FloatTensorSource)
+        return is_read_back and source.base.base in plain
+
+    fakes[:] = [each for each in fakes if not repeats_one(each.source)]
+
+
 def is_first_compile() -> bool:
     """Of the function that is being compiled."""
     compile_id = CompileContext.current_compile_id()
@@ -63,7 +80,9 @@ def returns_to_the_user() -> bool:
     stack = (frame.f_code for frame, _ in walk_stack(None))
     callers = list(takewhile(lambda code: code.co_name != "compile_wrapper", stack))
     hooks = [i for i, code in enumerate(callers) if code.co_filename == torch._dynamo.convert_frame.__file__]
-    calls = pairwise([compiled_code(), *callers[hooks[-1] + 1 :]] if hooks else [])
+    if not hooks:
+        return False
+    calls = pairwise([compiled_code(), *callers[hooks[-1] + 1 :]])
     return all(is_resumption(callee) or caller.co_filename.startswith(PASSING_ON) for callee, caller in calls)
 
 

@@ -7,11 +7,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo import lookup_backend
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import backend, patterns
+from fusedops.internals import weight_guards
 from tests.rewrite.harness import check
 from tests.rewrite.models import batch, build, counts
 
@@ -290,3 +292,40 @@ def test_inductors_text_for_a_chain_of_our_ops_stays_short(inputs, monkeypatch):
     with torch._inductor.utils.fresh_cache():
         torch.testing.assert_close(torch.compile(chain)(*inputs), chain(*inputs))
     assert len(max((text for text in messages if "negated" in text), key=len)) < 2000
+
+
+def test_a_models_float_is_guarded_without_a_tensor():
+    model, x = torch.nn.LayerNorm(8), torch.randn(4, 8)
+    compiled = torch.compile(lambda x: model(x), backend="fusedops", dynamic=True)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert not any(event.name == "aten::item" for event in profile.events())
+    model.eps = 3.0
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize("change", [torch.nn.Module.bfloat16, torch.nn.Module.requires_grad_])
+@torch.enable_grad()
+def test_a_weight_that_changed_in_place_never_meets_the_old_graph(monkeypatch, change, is_older):
+    """Only an embedding changes, which one of Inductor's own kernels reads."""
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 32), torch.nn.LayerNorm(32, elementwise_affine=False))
+    ids, graphs = torch.arange(9), []
+    monkeypatch.setattr(weight_guards, "IS_NEEDED", weight_guards.IS_NEEDED or is_older)
+
+    def backend(module, inputs):
+        graphs.append((lookup_backend("fusedops")(module, inputs), inputs))
+        return graphs[-1][0]
+
+    compiled = torch.compile(model.requires_grad_(False), backend=backend)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(ids), model(ids))
+    change(model)
+    if weight_guards.IS_NEEDED:
+        [(graph, inputs)] = graphs
+        with pytest.raises(RuntimeError, match=r"has changed since this model was compiled.*compiler\.reset"):
+            graph(*inputs)
+        torch.compiler.reset()
+    torch.testing.assert_close(compiled(ids), model(ids))
+    assert compiled(ids).requires_grad == model(ids).requires_grad
