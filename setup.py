@@ -22,7 +22,7 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
 LIBRARY = "libfusedops.so"
-FLAGS = ["-std=c++17", "-O2", "-fPIC", "-Wall", "-Wno-psabi", f"-I{CSRC}"]
+FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fno-semantic-interposition", "-Wall", "-Wno-psabi", f"-I{CSRC}"]
 SYSTEM_LIBRARIES = ["-ldl", "-pthread"]
 TORCH_2_10 = "0x020a000000000000"
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
@@ -105,6 +105,7 @@ def ninja_file(torch: Path, module: str) -> str:
                 list(units),
                 [
                     f"-Wl,-soname,{LIBRARY}",
+                    "-Wl,-Bsymbolic-functions",
                     "-Wl,-rpath,$ORIGIN/../torch/lib",
                     f"-L{torch}/lib",
                     "-ltorch_cpu",

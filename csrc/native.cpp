@@ -64,10 +64,10 @@ void add_limits(py::module_& module) {
 }
 
 // A long run on the CPU still stops for Ctrl-C.
-void execute(const ops::Run& run, const std::vector<int64_t>& sizes, bool records_inputs) {
+void execute(const ops::Run& run, const std::vector<int64_t>& sizes, bool is_profiling) {
   {
     const py::gil_scoped_release unlocked;
-    run.execute(sizes, records_inputs, [] {
+    run.execute(sizes, is_profiling, [] {
       const py::gil_scoped_acquire locked;
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     });
@@ -90,6 +90,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<ops::Run>(module, "Run")
       .def(py::init<const std::vector<ops::StepText>&, int, int, std::vector<int>>())
       .def_static("has_op", &ops::Run::has_op)
+      .def_property_readonly("replayed_calls", &ops::Run::replayed_calls)
       .def("execute", &execute);
 
   py::class_<CacheState>(module, "CacheState")
@@ -103,6 +104,7 @@ PYBIND11_MODULE(_native, module) {
       .def_static("typical", &Card::typical)
       .def_readonly("capability", &Card::capability)
       .def_readonly("arch", &Card::arch)
+      .def_readonly("sms", &Card::sms)
       .def_readonly("shared_bytes", &Card::shared_bytes)
       .def("attention_obstacle", [](const Card& card, const std::string& dtype) {
         return attention_obstacle(dtype == "float32"   ? Dtype::kFloat32

@@ -1,5 +1,7 @@
 #include "ops/call.h"
 
+#include "ops/run_state.h"
+
 namespace fusedops::ops {
 namespace {
 
@@ -11,6 +13,14 @@ std::string device_name(const Operand& operand) {
 }  // namespace
 
 Symbol torch_cuda_symbol(const char* name) { return {loaded_library("libtorch_cuda.so"), name}; }
+
+cuda::Stream current_stream(int device) {
+  static AOTITorchError (*const ask)(int32_t, void**) = torch_cuda_symbol("aoti_torch_get_current_cuda_stream");
+  void* handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(ask(device, &handle));
+  RunState* run = RunState::current();
+  return {device, handle, run ? &run->launches : nullptr};
+}
 
 Call::Call(const char* op, const Operand& first, bool floating) : op_(op), first_(first), device_(first.device()) {
   require(device_ != kOtherDevice, first.name, " is neither on the CPU nor on a CUDA device");
@@ -69,16 +79,10 @@ int Call::read(const Operand& scalar) const {
 
 Rows Call::rows(Operand& operand) const {
   if (!operand) return {};
-  if (!operand.last_axis_is_dense() || !operand.merged_stride(operand.rank() - 1)) operand = dense_copy(operand);
+  const std::optional<Index> stride = operand.merged_stride(operand.rank() - 1);
+  if (stride && operand.last_axis_is_dense()) return {operand.data, *stride, operand.dtype};
+  operand = dense_copy(operand);
   return {operand.data, operand.merged_stride(operand.rank() - 1).value_or(0), operand.dtype};
-}
-
-cuda::Stream Call::stream() const {
-  static AOTITorchError (*const current_stream)(int32_t, void**) =
-      torch_cuda_symbol("aoti_torch_get_current_cuda_stream");
-  void* handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(current_stream(device_, &handle));
-  return {device_, handle};
 }
 
 void Call::in_parallel(Index items, Index item_cost, const std::function<void(Index, Index)>& work) {

@@ -12,6 +12,9 @@
 
 namespace fusedops::ops {
 
+// torch's, for this thread.
+cuda::Stream current_stream(int device);
+
 class Call {
  public:
   // `first` sets the device, and must have a type that the kernels compute in.
@@ -59,7 +62,7 @@ class Call {
   const char* op() const { return op_; }
   bool on_gpu() const { return device_ >= 0; }
   const cuda::Card& card() const { return cuda::Card::of_device(device_); }
-  cuda::Stream stream() const;
+  cuda::Stream stream() const { return current_stream(device_); }
 
   // Allocates words for a launch, which last as long as this call.
   std::function<void*(Index words)> workspace() const {

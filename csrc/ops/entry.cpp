@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "ops/errors.h"
-#include "ops/settled.h"
+#include "ops/run_state.h"
 
 namespace fusedops::ops {
 namespace {
@@ -70,8 +70,7 @@ Entry entry_named(const std::string& name) {
 void Library::remember(const char* name, Entry entry) { entries()[std::string("fusedops::") + name] = entry; }
 
 void Library::call_on_stack(Entry entry, StableIValue* stack) {
-  const Pool::Use none(nullptr);  // Python can call an op in the middle of a run, from a signal's handler
-  const RunWrites hidden(/*is_run=*/false);
+  const RunState::Use outside(nullptr);  // Python can call an op in the middle of a run, from a signal's handler
   StackArguments arguments(stack);
   try {
     entry(arguments);

@@ -27,7 +27,7 @@ std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<La
     const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
     if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
       return {};
-    group.has_settled_weights &= RunWrites::is_settled(layer.weight) && RunWrites::is_settled(layer.up_weight);
+    group.has_settled_weights &= is_settled(layer.weight) && is_settled(layer.up_weight);
     group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
                                   dense_axis == 0, int(x.size(-1)),    after};
   }

@@ -1,22 +1,17 @@
 #include "ops/memory.h"
 
 namespace fusedops::ops {
-namespace {
 
-thread_local Pool* current_pool = nullptr;
-
-}  // namespace
+Handle Handle::share() const {
+  AtenTensorHandle other = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(*this, &other));
+  return Handle(other);
+}
 
 void SharedMemory::release() {
   if (memory_->pool != nullptr) return memory_->pool->keep(memory_);
   delete memory_;
 }
-
-Pool::Use::Use(Pool* pool) : outer_(std::exchange(current_pool, pool)) {}
-
-Pool::Use::~Use() { current_pool = outer_; }
-
-Pool* Pool::current() { return current_pool; }
 
 // The last one freed is the likeliest to be in a cache.
 Memory* Pool::take(Index bytes, ScalarType type, int device) {

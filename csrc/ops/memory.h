@@ -14,7 +14,7 @@ namespace fusedops::ops {
 using torch::headeronly::ScalarType;
 
 // Where a tensor lies: a GPU's index, or one of these.
-constexpr int kCpu = -1, kOtherDevice = -2, kCurrentGpu = -3;
+constexpr int kCpu = -1, kOtherDevice = -2;
 
 // One reference to a tensor of torch's.
 class Handle {
@@ -23,6 +23,9 @@ class Handle {
 
   operator AtenTensorHandle() const { return handle_.get(); }
   AtenTensorHandle release() { return handle_.release(); }
+
+  // Another reference to the same tensor.
+  Handle share() const;
 
  private:
   struct Drop {
@@ -61,6 +64,7 @@ class SharedMemory {
   }
 
   explicit operator bool() const { return memory_ != nullptr; }
+  const Memory& operator*() const { return *memory_; }
   const Memory* operator->() const { return memory_; }
 
  private:
@@ -73,19 +77,6 @@ class SharedMemory {
 // torch. A run keeps to one stream, which orders the uses. The pool must outlive every tensor that it serves.
 class Pool {
  public:
-  // While this lives, its thread's new tensors come from `pool`, or if that is null from torch alone.
-  class Use {
-   public:
-    explicit Use(Pool* pool);
-    Use(const Use&) = delete;
-    ~Use();
-
-   private:
-    Pool* outer_;
-  };
-
-  static Pool* current();
-
   // Null if there is none. The caller will then allocate, so too much that lies idle is freed first.
   Memory* take(Index bytes, ScalarType type, int device);
   void keep(Memory* memory);

@@ -1,5 +1,7 @@
 #include "ops/operand.h"
 
+#include <numeric>
+
 namespace fusedops::ops {
 
 bool Operand::broadcasts_to(const Shape& shape) const {
@@ -17,7 +19,7 @@ Operand Operand::broadcast(const Shape& shape) const {
 }
 
 std::optional<Index> Operand::merged_stride(int axes) const {
-  Index step = Shape(sizes.begin() + axes, sizes.end()).elements(), count = 1;
+  Index step = std::accumulate(sizes.begin() + axes, sizes.end(), Index(1), std::multiplies()), count = 1;
   for (int axis = axes - 1; axis >= 0; --axis) {
     if (sizes[axis] == 1) continue;
     if (count == 1) step = strides[axis];

@@ -3,8 +3,9 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "ops/replays.h"
+#include "ops/run_state.h"
 #include "ops/run_steps.h"
-#include "ops/settled.h"
 
 namespace fusedops::ops {
 
@@ -21,7 +22,9 @@ namespace {
 namespace stable = torch::stable::detail;
 
 struct Handover {
-  std::vector<Handle> inputs, spent, results;
+  std::vector<Handle> inputs, results;
+  std::vector<Handle> unread;  // these two hold what no step has freed
+  std::vector<SharedMemory> spent;
 };
 
 thread_local Handover handover;
@@ -29,8 +32,11 @@ thread_local Handover handover;
 // One call of a run: its tensors, and the step that it has reached.
 class Frame final : public Arguments {
  public:
-  Frame(std::vector<Handle>& inputs, int slots, const std::vector<int64_t>& sizes)
-      : inputs_(inputs), slots_(slots), sizes_(sizes) {}
+  Frame(std::vector<Handle>& inputs, int slots, const std::vector<int64_t>& sizes, Recorder* recorder)
+      : inputs_(inputs), slots_(slots), sizes_(sizes) {
+    state_.recorder = recorder;
+    state_.launches.takes_notes = recorder != nullptr;
+  }
 
   void perform(const Run::Step& step) {
     step_ = &step, taken_ = given_ = 0;
@@ -40,7 +46,10 @@ class Frame final : public Arguments {
 
   // An input is read only when it is first needed, so that the first launch does not wait for every weight.
   const Tensor& tensor(int slot) {
-    if (size_t(slot) < inputs_.size() && inputs_[slot]) slots_.at(slot) = Tensor(std::move(inputs_[slot]));
+    if (size_t(slot) < inputs_.size() && inputs_[slot]) {
+      slots_.at(slot) = Tensor(std::move(inputs_[slot]));
+      if (state_.recorder) state_.recorder->hold_input(slots_[slot]);
+    }
     return slots_.at(slot);
   }
 
@@ -70,11 +79,16 @@ class Frame final : public Arguments {
   void give(Tensor&& x) override { slots_.at(step_->results.at(given_++)) = std::move(x); }
   void give(OptionalTensor&& x) override { give(static_cast<Tensor&&>(x)); }
 
-  // Leaves each input that is still in its slot where it came from.
-  void return_inputs() {
-    for (size_t slot = 0; slot < inputs_.size(); ++slot) {
-      if (slots_[slot]) inputs_[slot] = slots_[slot].handle();
-    }
+  std::optional<Recording> finish_recording(const std::vector<int>& results) {
+    for (const int slot : results) state_.recorder->note_result(tensor(slot));
+    return std::exchange(state_.recorder, nullptr)->finish(std::move(state_.launches.notes));
+  }
+
+  // Of the inputs that are still in their slots.
+  std::vector<SharedMemory> memory_of_inputs() const {
+    std::vector<SharedMemory> memory(inputs_.size());
+    for (size_t slot = 0; slot < inputs_.size(); ++slot) memory[slot] = slots_[slot].memory();
+    return memory;
   }
 
  private:
@@ -90,9 +104,8 @@ class Frame final : public Arguments {
   }
 
   std::vector<Handle>& inputs_;
-  Pool pool_;
-  const Pool::Use use_{&pool_};
-  RunWrites writes_;
+  RunState state_;
+  const RunState::Use use_{&state_};
   std::vector<Tensor> slots_;
   const std::vector<int64_t>& sizes_;
   const Run::Step* step_ = nullptr;
@@ -102,10 +115,10 @@ class Frame final : public Arguments {
 // What the dispatcher tells a profiler of a call.
 class ProfiledCall {
  public:
-  ProfiledCall(const Run::Step& step, Frame& frame, bool records_inputs) {
+  ProfiledCall(const Run::Step& step, Frame& frame) {
     if (!step.is_profiled) return;
     std::vector<C10IValueHandle> inputs;
-    for (size_t i = 0; records_inputs && i < step.arguments.size(); ++i) {
+    for (size_t i = 0; i < step.arguments.size(); ++i) {
       const int* slot = std::get_if<int>(&step.arguments[i]);
       TORCH_ERROR_CODE_CHECK(slot && frame.tensor(*slot)
                                  ? aoti_torch_tensor_to_ivalue(frame.tensor(*slot).handle(), &inputs.emplace_back())
@@ -139,7 +152,10 @@ void results(StableIValue* stack, uint64_t, uint64_t) {
 }  // namespace
 
 Run::Run(const std::vector<StepText>& steps, int inputs, int slots, std::vector<int> results)
-    : inputs_(inputs), slots_(greater(slots, inputs)), results_(std::move(results)) {
+    : inputs_(inputs),
+      slots_(greater(slots, inputs)),
+      results_(std::move(results)),
+      replays_(std::make_unique<Replays>()) {
   for (const auto& [name, arguments, outputs, frees] : steps) {
     const Entry entry = has_op(name) ? entry_named(name) : step_named(name);
     if (entry == nullptr) throw std::invalid_argument("fusedops: a run cannot call " + name);
@@ -149,28 +165,39 @@ Run::Run(const std::vector<StepText>& steps, int inputs, int slots, std::vector<
 
 Run::~Run() = default;
 
+long Run::replayed_calls() const { return replays_->count(); }
+
 bool Run::has_op(const std::string& name) { return entry_named(name) != nullptr; }
 
-void Run::execute(const std::vector<int64_t>& sizes, bool records_inputs, const std::function<void()>& poll) const {
+void Run::execute(const std::vector<int64_t>& sizes, bool is_profiling, const std::function<void()>& poll) const {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::milliseconds kPollPeriod(50);
   std::vector<Handle> inputs = std::exchange(handover.inputs, {}), results;
   if (int(inputs.size()) != inputs_) throw std::invalid_argument("fusedops: a run was not given its inputs");
 
-  Frame frame(inputs, slots_, sizes);
+  auto [replayed, recorder] = is_profiling ? Replays::Outcome() : replays_->attempt(sizes, inputs);
+  if (replayed) {
+    handover.results = std::move(*replayed);
+    handover.unread = std::move(inputs);
+    return;
+  }
+
+  Frame frame(inputs, slots_, sizes, recorder ? &*recorder : nullptr);
   Clock::time_point polled = Clock::now();
   for (const Step& step : steps_) {
     if (step.is_profiled && Clock::now() - polled > kPollPeriod) poll(), polled = Clock::now();
-    const ProfiledCall profiled(step, frame, records_inputs);
+    std::optional<ProfiledCall> profiled;
+    if (is_profiling) profiled.emplace(step, frame);
     frame.perform(step);
   }
+  if (recorder) replays_->keep(sizes, frame.finish_recording(results_));
   for (const int slot : results_) results.push_back(frame.tensor(slot) ? frame.tensor(slot).handle() : Handle());
-  frame.return_inputs();
+  handover.spent = frame.memory_of_inputs();
   handover.results = std::move(results);
-  handover.spent = std::move(inputs);
+  handover.unread = std::move(inputs);
 }
 
-void Run::drop_inputs() { std::exchange(handover.spent, {}); }
+void Run::drop_inputs() { std::exchange(handover.unread, {}), std::exchange(handover.spent, {}); }
 
 // These compute nothing, so a profile that is filtered by "fusedops" should not show them.
 STABLE_TORCH_LIBRARY(fused_run, library) {

@@ -26,12 +26,15 @@ class __attribute__((visibility("default"))) Run {
   Run(const std::vector<StepText>& steps, int inputs, int slots, std::vector<int> results);
   ~Run();
 
-  // With `records_inputs`, a profiler sees each op's tensors as well as its name. `poll` is called every 50 ms or so.
-  void execute(const std::vector<int64_t>& sizes, bool records_inputs, const std::function<void()>& poll) const;
+  // For a profiler, no call is replayed, and it sees each op's tensors. `poll` is called every 50 ms or so.
+  void execute(const std::vector<int64_t>& sizes, bool is_profiling, const std::function<void()>& poll) const;
 
   // Dropping a tensor that Python knows takes its lock, for which a busy process makes a thread wait. So the inputs
   // that no step frees stay until this is called, with the lock held.
   static void drop_inputs();
+
+  // How many of its calls were launched as a CUDA graph: see ops/replays.h.
+  long replayed_calls() const;
 
   static bool has_op(const std::string& name);
 
@@ -41,6 +44,7 @@ class __attribute__((visibility("default"))) Run {
   std::vector<Step> steps_;
   int inputs_, slots_;
   std::vector<int> results_;
+  std::unique_ptr<class Replays> replays_;
 };
 
 }  // namespace fusedops::ops

@@ -13,7 +13,9 @@ Tensor view(const Tensor& x, const Shape& sizes, const Shape& strides, int64_t o
 }
 
 Tensor empty(const Shape& sizes, const Shape& strides, int64_t type, bool on_gpu) {
-  return Tensor::empty("empty_strided", sizes, strides, type_numbered(type), on_gpu ? kCurrentGpu : kCpu);
+  int32_t device = kCpu;
+  if (on_gpu) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_device_index(&device));
+  return Tensor::empty("empty_strided", sizes, strides, type_numbered(type), device);
 }
 
 // Inductor's kernels and views count on the layout that it saw as it compiled.
@@ -30,7 +32,7 @@ void expect(const OptionalTensor& x, const Shape& sizes, const Shape& strides, c
 
 // Stands before a step's argument that its schema says it writes.
 Tensor written(const Tensor& x) {
-  RunWrites::note(x);
+  note_write(x);
   return x;
 }
 

@@ -2,29 +2,21 @@
 
 #include <algorithm>
 
-#include "cuda/runtime/stream.h"
+#include "ops/run_state.h"
 
 namespace fusedops::ops {
-namespace {
 
-thread_local RunWrites* current = nullptr;
-
-}  // namespace
-
-RunWrites::RunWrites(bool is_run)
-    : outer_(std::exchange(current, is_run ? this : nullptr)), launches_before_(cuda::Stream::launches()) {}
-
-RunWrites::~RunWrites() { current = outer_; }
-
-void RunWrites::note(const Tensor& written) {
-  if (current != nullptr && written && !written.is_made_by_a_run()) current->written_.push_back(written.bytes());
+void note_write(const Tensor& written) {
+  RunState* run = RunState::current();
+  if (run != nullptr && written && !written.is_made_by_a_run()) run->writes.push_back(written.bytes());
 }
 
-bool RunWrites::is_settled(const Tensor& x) {
+bool is_settled(const Tensor& x) {
   if (!x) return true;
-  if (current == nullptr || cuda::Stream::launches() == current->launches_before_ || x.is_made_by_a_run()) return false;
+  const RunState* run = RunState::current();
+  if (run == nullptr || run->launches.count == 0 || x.is_made_by_a_run()) return false;
   const auto own = x.bytes();
-  return std::none_of(current->written_.begin(), current->written_.end(),
+  return std::none_of(run->writes.begin(), run->writes.end(),
                       [&](const auto& written) { return written.first < own.second && own.first < written.second; });
 }
 

@@ -9,25 +9,14 @@
 
 namespace fusedops::ops {
 
-// Follows one run of this thread. Outside a run nothing is settled, since any kernel may have come before.
-class RunWrites {
- public:
-  // With `is_run` false, it hides the run that this thread is in the middle of.
-  explicit RunWrites(bool is_run = true);
-  RunWrites(const RunWrites&) = delete;
-  ~RunWrites();
+// The bytes that a run's steps have written, in tensors that the run did not make.
+using RunWrites = std::vector<std::pair<const char*, const char*>>;
 
-  // For a tensor that a step writes and has not made itself.
-  static void note(const Tensor& written);
+void note_write(const Tensor& written);
 
-  // The run's first launch waits for all that came before the run, and only then lets the next one start. From there
-  // on, an input is settled unless a step has written to its memory. So is an absent tensor.
-  static bool is_settled(const Tensor& x);
-
- private:
-  RunWrites* outer_;
-  long launches_before_;
-  std::vector<std::pair<const char*, const char*>> written_;
-};
+// Outside a run nothing is settled, since any kernel may have come before. A run's first launch waits for all that
+// came before the run, and only then lets the next one start. From there on, an input is settled unless a step has
+// written to its memory. So is an absent tensor.
+bool is_settled(const Tensor& x);
 
 }  // namespace fusedops::ops

@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <ostream>
-#include <vector>
+#include <utility>
 
 #include "common/types.h"
 
@@ -14,14 +15,25 @@ namespace fusedops::ops {
 class Shape {
  public:
   Shape() = default;
-  Shape(size_t axes, int64_t value) : axes_(axes), many_(axes > kInline ? axes : 0) {
-    std::fill(begin(), end(), value);
+  Shape(size_t axes, int64_t value) : axes_(axes), few_{value, value, value, value} {
+    if (axes > kInline) std::fill_n((many_ = std::make_unique<int64_t[]>(axes)).get(), axes, value);
+  }
+  Shape(const Shape& other) { *this = other; }
+  Shape(Shape&& other) noexcept { *this = std::move(other); }
+  Shape& operator=(const Shape& other) {
+    if (other.many_) return *this = other.long_copy();
+    axes_ = other.axes_, few_ = other.few_, many_.reset();
+    return *this;
+  }
+  Shape& operator=(Shape&& other) noexcept {
+    axes_ = std::exchange(other.axes_, 0), few_ = other.few_, many_ = std::move(other.many_);
+    return *this;
   }
   Shape(const int64_t* first, const int64_t* last) : Shape(last - first, 0) { std::copy(first, last, begin()); }
   Shape(std::initializer_list<int64_t> values) : Shape(values.begin(), values.end()) {}
 
   size_t size() const { return axes_; }
-  const int64_t* data() const { return axes_ > kInline ? many_.data() : few_.data(); }
+  const int64_t* data() const { return many_ ? many_.get() : few_.data(); }
   const int64_t* begin() const { return data(); }
   const int64_t* end() const { return data() + axes_; }
   int64_t* begin() { return const_cast<int64_t*>(data()); }
@@ -59,10 +71,12 @@ class Shape {
   }
 
  private:
+  __attribute__((cold, noinline)) Shape long_copy() const { return Shape(begin(), end()); }
+
   static constexpr size_t kInline = 4;
   size_t axes_ = 0;
   std::array<int64_t, kInline> few_ = {};
-  std::vector<int64_t> many_;
+  std::unique_ptr<int64_t[]> many_;
 };
 
 }  // namespace fusedops::ops

@@ -4,6 +4,8 @@
 #include <string>
 
 #include "ops/errors.h"
+#include "ops/recorder.h"
+#include "ops/run_state.h"
 
 namespace fusedops::ops {
 namespace {
@@ -45,12 +47,6 @@ Value ask(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle t
   return value;
 }
 
-int device_of(AtenTensorHandle tensor) {
-  static const int32_t cpu = aoti_torch_device_type_cpu(), cuda = aoti_torch_device_type_cuda();
-  const int32_t kind = ask(aoti_torch_get_device_type, tensor);
-  return kind == cpu ? kCpu : kind == cuda ? ask(aoti_torch_get_device_index, tensor) : kOtherDevice;
-}
-
 Memory* memory_of(Handle tensor) {
   const int32_t code = ask(aoti_torch_get_dtype, tensor);
   const KnownType* type = known(&KnownType::code, code);
@@ -70,7 +66,7 @@ Handle allocate(const char* op, const Shape& sizes, const Shape& strides, const 
                                 &handle))
     return Handle(handle);
   if (on_failed_allocation != nullptr) {
-    const std::string name = device == kCpu ? "cpu" : device == kCurrentGpu ? "cuda" : "cuda:" + std::to_string(device);
+    const std::string name = device == kCpu ? "cpu" : "cuda:" + std::to_string(device);
     on_failed_allocation({op, {sizes.begin(), sizes.end()}, type.bytes, name});
   }
   throw std::runtime_error(std::string(op) + ": out of memory");
@@ -79,6 +75,21 @@ Handle allocate(const char* op, const Shape& sizes, const Shape& strides, const 
 }  // namespace
 
 void (*on_failed_allocation)(const FailedAllocation&) = nullptr;
+
+int device_of(AtenTensorHandle tensor) {
+  static const int32_t cpu = aoti_torch_device_type_cpu(), cuda = aoti_torch_device_type_cuda();
+  const int32_t kind = ask(aoti_torch_get_device_type, tensor);
+  return kind == cpu ? kCpu : kind == cuda ? ask(aoti_torch_get_device_index, tensor) : kOtherDevice;
+}
+
+void append_layout(AtenTensorHandle tensor, std::vector<int64_t>& words) {
+  const Index axes = ask(aoti_torch_get_dim, tensor);
+  words.insert(words.end(),
+               {reinterpret_cast<int64_t>(ask(aoti_torch_get_data_ptr, tensor)), ask(aoti_torch_get_dtype, tensor),
+                ask(aoti_torch_get_storage_offset, tensor), ask(aoti_torch_get_storage_size, tensor), axes});
+  for (const int64_t* each : {ask(aoti_torch_get_sizes, tensor), ask(aoti_torch_get_strides, tensor)})
+    words.insert(words.end(), each, each + axes);
+}
 
 Dtype dtype_of(ScalarType type) {
   if (type == ScalarType::Float) return Dtype::kFloat32;
@@ -121,19 +132,23 @@ Tensor::Tensor(Handle handle) : memory_(memory_of(std::move(handle))), is_view_(
 Tensor Tensor::empty(const char* op, const Shape& sizes, const Shape& strides, ScalarType type, int device) {
   const KnownType* element = known(&KnownType::type, type);
   if (element == nullptr) throw std::invalid_argument(std::string(op) + ": a tensor is of a type that it cannot copy");
-  Pool* pool = Pool::current();
+  RunState* run = RunState::current();
+  Pool* pool = run ? &run->pool : nullptr;
   if (Memory* idle = pool ? pool->take(span_of(sizes, strides) * element->bytes, type, device) : nullptr)
     return {SharedMemory(idle), sizes, strides, 0, /*is_view=*/true};
   Memory* memory = memory_of(allocate(op, sizes, strides, *element, device));
   memory->pool = pool;
-  return {SharedMemory(memory), sizes, strides, 0, /*is_view=*/false};
+  Tensor result(SharedMemory(memory), sizes, strides, 0, /*is_view=*/false);
+  if (run && run->recorder) run->recorder->note_allocation(result);
+  return result;
 }
 
 Handle Tensor::handle() const {
+  if (RunState* run = RunState::current(); run && run->recorder) run->recorder->give_up();
+  if (!is_view_) return memory_->tensor.share();
   AtenTensorHandle result = nullptr;
-  TORCH_ERROR_CODE_CHECK(is_view_ ? aoti_torch__reinterpret_tensor(memory_->tensor, sizes.size(), sizes.data(),
-                                                                   strides.data(), offset_, &result)
-                                  : aoti_torch_new_tensor_handle(memory_->tensor, &result));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(memory_->tensor, sizes.size(), sizes.data(), strides.data(), offset_, &result));
   return Handle(result);
 }
 

@@ -16,6 +16,11 @@ const char* type_name(ScalarType type);
 // not do: torch 2.11's AOTInductor hands a custom op the wrong one.
 ScalarType type_numbered(int64_t number);
 
+int device_of(AtenTensorHandle tensor);
+
+// All that a `Tensor` would read of it, but for its device.
+void append_layout(AtenTensorHandle tensor, std::vector<int64_t>& words);
+
 class Tensor {
  public:
   Tensor() = default;  // an absent one
@@ -24,7 +29,7 @@ class Tensor {
   // `op` is named if there is no room.
   static Tensor empty(const char* op, const Shape& sizes, const Shape& strides, ScalarType type, int device);
 
-  // The same tensor, for torch.
+  // The same tensor, for torch. A run that hands one over before its end is not replayed.
   Handle handle() const;
 
   explicit operator bool() const { return bool(memory_); }
@@ -44,6 +49,8 @@ class Tensor {
     return {first, first + span() * memory_->element_bytes};
   }
 
+  const SharedMemory& memory() const { return memory_; }
+  Index offset() const { return offset_; }
   bool is_made_by_a_run() const { return memory_->pool != nullptr; }
 
   Tensor view(const Shape& new_sizes, const Shape& new_strides, Index offset = 0) const;

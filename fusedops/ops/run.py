@@ -14,7 +14,8 @@ _results = without_python(torch.ops.fused_run.results.default)
 
 class Run:
     def __init__(self, *program: Any) -> None:
-        self._execute = native.Run(*program).execute
+        self.native = native.Run(*program)
+        self._execute = self.native.execute
 
     def __call__(self, inputs: list[Tensor], sizes: list[int]) -> list[Tensor | None]:
         """Empties `inputs`, so that the run can free each one that the caller has let go of."""

@@ -124,17 +124,17 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   AttentionParams params = {problem, schedule_for(problem, tile)};
   const int work = params.schedule.streams * params.schedule.slots;
   const auto relatives = [&] { return attention_relatives(problem, card); };
-  if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, &params, relatives);
+  if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, params, relatives);
 
   if (is_uneven(problem) && work > card.sms) {
     params.schedule.counter = static_cast<int*>(workspace(1));
-    stream.launch(counter_variant(), 1, &params.schedule.counter);
+    stream.launch(counter_variant(), 1, params.schedule.counter);
   }
   const HopperAttentionParams hopper = {
       map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),
       map_heads(stream, problem, problem.k, problem.keys, problem.kv_heads, tile.keys),
       map_heads(stream, problem, problem.v, problem.keys, problem.kv_heads, tile.keys), params};
-  stream.launch(variant, std::min(work, card.sms), &hopper, relatives);
+  stream.launch(variant, std::min(work, card.sms), hopper, relatives);
 }
 
 }  // namespace fusedops::cuda

@@ -154,7 +154,7 @@ void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream&
         map_heads(stream, problem, params.streamed[i], problem.keys, params.query_heads, pass.tile.keys);
   }
   const AttentionSchedule& schedule = params.common.schedule;
-  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().sms), &hopper, relatives);
+  stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().sms), hopper, relatives);
 }
 
 }  // namespace
@@ -188,7 +188,7 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
     if (pass.variant.kernel == &kHopper) {
       launch_hopper(pass, params, stream, relatives);
     } else {
-      stream.launch(pass.variant, Index(schedule.streams) * schedule.slots, &params, relatives);
+      stream.launch(pass.variant, Index(schedule.streams) * schedule.slots, params, relatives);
     }
   }
 }

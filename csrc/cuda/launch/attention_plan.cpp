@@ -18,7 +18,7 @@ Variant plan_variant(const MaskPlanProblem& problem) {
 
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream) {
   const MaskPlan& plan = problem.plan;
-  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks, &problem,
+  stream.launch(plan_variant(problem), Index(plan.batch) * plan.heads * plan.query_blocks() * plan.key_blocks, problem,
                 [&] {
                   MaskPlanProblem even = problem, odd = problem;
                   even.mask = {nullptr, {0, 0, 0, 1}};

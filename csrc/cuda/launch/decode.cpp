@@ -60,9 +60,9 @@ void decode(const AttentionProblem& problem, const Stream& stream, const Workspa
   const Index blocks = tiles * splits.count;
   if (splits.count > 1 && !splits.clustered)
     params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.head_dim + 2)));
-  stream.launch(decode_variant(problem), {blocks, splits.clustered ? splits.count : 1}, &params,
+  stream.launch(decode_variant(problem), {blocks, splits.clustered ? splits.count : 1}, params,
                 [&] { return attention_relatives(problem, stream.card()); });
-  if (params.partials != nullptr) stream.launch(merge_variant(problem), tiles * kRows, &params);
+  if (params.partials != nullptr) stream.launch(merge_variant(problem), tiles * kRows, params);
 }
 
 }  // namespace fusedops::cuda

@@ -100,7 +100,7 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
     params.x = stream.tensor_map(first.x.data, first.depth, {{first.epilogue.rows, first.x.stride}}, tile.rows);
   for (int i = 0; i < group.count; ++i) params.weights[i] = map(group.parts[i].weight, group.parts[i].epilogue.columns);
   if (first.is_gated()) params.weights[1] = map(first.up_weight, first.epilogue.columns);
-  stream.launch(hopper_variant(group, tile), {Index(tile.count) * tile.splits, tile.splits}, &params, relatives);
+  stream.launch(hopper_variant(group, tile), {Index(tile.count) * tile.splits, tile.splits}, params, relatives);
 }
 
 }  // namespace
@@ -118,7 +118,7 @@ Variant few_rows_variant(const LinearGroup& group, const Card& card) {
 void launch_few_rows(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
   if (suits_hopper(group, stream.card())) return launch_hopper(group, stream, relatives);
   const FewRowsParams params = {group, group.tiles(FewRowsParams::kTileColumns)};
-  stream.launch(any_card_variant(group), std::min(params.tiles, 2 * stream.card().sms), &params, relatives);
+  stream.launch(any_card_variant(group), std::min(params.tiles, 2 * stream.card().sms), params, relatives);
 }
 
 }  // namespace fusedops::cuda

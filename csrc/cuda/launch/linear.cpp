@@ -119,7 +119,7 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
       params.results[Params::kUp] = map(after.up, after.rows, after.columns, Params::kOutputBoxRows);
   }
   const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().sms / tile.cluster);
-  stream.launch(hopper_variant(group, tile), clusters * tile.cluster, &params, relatives);
+  stream.launch(hopper_variant(group, tile), clusters * tile.cluster, params, relatives);
 }
 
 int vector_for(const EpilogueProblem& problem) {
@@ -202,7 +202,7 @@ Variant epilogue_variant(const EpilogueProblem& problem) {
 
 void epilogue(const EpilogueProblem& problem, const Stream& stream) {
   const Index vectors = problem.rows * (problem.columns / vector_for(problem));
-  stream.launch(epilogue_variant(problem), ceil_div<Index>(vectors, kEpilogueThreads), &problem);
+  stream.launch(epilogue_variant(problem), ceil_div<Index>(vectors, kEpilogueThreads), problem);
 }
 
 }  // namespace fusedops::cuda

@@ -54,7 +54,7 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
 void norm(const NormProblem& problem, const Stream& stream) {
   const RowLayout layout = layout_for(problem);
   stream.launch(norm_variant(problem, stream.card()),
-                ceil_div<Index>(problem.rows, layout.threads / layout.row_threads), &problem);
+                ceil_div<Index>(problem.rows, layout.threads / layout.row_threads), problem);
 }
 
 }  // namespace fusedops::cuda

@@ -50,7 +50,7 @@ void rotary(const RotaryProblem& problem, const Stream& stream) {
   const Index block_rows = kThreads / row_threads_for(problem, vector_for(problem));
   Index blocks = 0;
   for (const RotaryOperand& operand : problem.operands) blocks += ceil_div(operand.rows(), block_rows);
-  stream.launch(rotary_variant(problem), blocks, &problem);
+  stream.launch(rotary_variant(problem), blocks, problem);
 }
 
 }  // namespace fusedops::cuda

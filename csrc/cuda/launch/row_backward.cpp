@@ -43,7 +43,7 @@ int vector_for(const ActivationGradients& problem) {
 
 void finish_sums(const ColumnSums& sums, const Stream& stream) {
   if (!sums.wants_any()) return;
-  stream.launch(column_sums_variant(), Index(ColumnSums::kMaxSums) * ceil_div(sums.columns, kSumColumns), &sums);
+  stream.launch(column_sums_variant(), Index(ColumnSums::kMaxSums) * ceil_div(sums.columns, kSumColumns), sums);
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ void norm_backward(NormGradients problem, const Stream& stream, const Workspace&
                                    stream.card().sms * (layout.resident_threads / layout.threads));
   problem.sums.workers = blocks * block_rows;
   if (problem.sums.wants_any()) problem.sums.partials = static_cast<float*>(workspace(problem.sums.partial_count()));
-  stream.launch(norm_backward_variant(problem), blocks, &problem);
+  stream.launch(norm_backward_variant(problem), blocks, problem);
   finish_sums(problem.sums, stream);
 }
 
@@ -103,7 +103,7 @@ void activation_backward(ActivationGradients problem, const Stream& stream, cons
   const Index filling = greater<Index>(stream.card().sms * kResidentThreads / row_threads, 1);
   sums.workers = lesser<Index>(problem.rows, sums.wants_any() ? filling : kMostWorkers);
   if (sums.wants_any()) sums.partials = static_cast<float*>(workspace(sums.partial_count()));
-  stream.launch(activation_backward_variant(problem), ceil_div<Index>(sums.workers * row_threads, kThreads), &problem);
+  stream.launch(activation_backward_variant(problem), ceil_div<Index>(sums.workers * row_threads, kThreads), problem);
   finish_sums(sums, stream);
 }
 
@@ -116,7 +116,7 @@ Variant loss_variant(const LossProblem& problem) {
 }
 
 void loss(const LossProblem& problem, const Stream& stream) {
-  stream.launch(loss_variant(problem), problem.rows, &problem);
+  stream.launch(loss_variant(problem), problem.rows, problem);
 }
 
 }  // namespace fusedops::cuda

@@ -62,11 +62,14 @@ Card Card::typical(int capability) {
 }
 
 const Card& Card::of_device(int index) {
+  thread_local std::pair<int, const Card*> last = {-1, nullptr};  // each op asks several times, and a lock is slow
+  if (last.second != nullptr && last.first == index) return *last.second;
   static std::mutex mutex;
   static std::map<int, Card> cards;
   const std::lock_guard lock(mutex);
   const auto found = cards.find(index);
-  return found != cards.end() ? found->second : cards.emplace(index, query(index)).first->second;
+  last = {index, found != cards.end() ? &found->second : &cards.emplace(index, query(index)).first->second};
+  return *last.second;
 }
 
 }  // namespace fusedops::cuda

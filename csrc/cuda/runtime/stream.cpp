@@ -4,29 +4,33 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <numeric>
+#include <unordered_map>
 
 #include "cuda/runtime/compiler.h"
 #include "cuda/runtime/disk_cache.h"
-#include "cuda/runtime/driver.h"
 
 namespace fusedops::cuda {
-
-namespace {
-
-thread_local long launch_count = 0;
-
-}  // namespace
 
 // A device's primary context and the kernels loaded for it. Both last as long as the process.
 struct Device {
   using Key = std::pair<const Kernel*, std::array<int, Variant::kMaxSettings + 1>>;
 
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      return std::accumulate(key.second.begin(), key.second.end(), reinterpret_cast<size_t>(key.first),
+                             [](size_t hash, int value) { return hash * 31 + value; });
+    }
+  };
+
   int handle = 0;
   Context primary = nullptr;
   std::mutex mutex;
-  std::map<Key, Function> functions;
+  std::unordered_map<Key, Function, Hash> functions;
 
   static Device& at(int index) {
+    thread_local std::pair<int, Device*> last = {-1, nullptr};
+    if (last.first == index) return *last.second;
     static std::mutex mutex;
     static auto& devices = *new std::map<int, Device>;
     const std::lock_guard lock(mutex);
@@ -36,6 +40,7 @@ struct Device {
       driver.check(driver.get_device(&device.handle, index), "finding the device");
       driver.check(driver.retain_primary_context(&device.primary, device.handle), "opening the device");
     }
+    last = {index, &device};
     return device;
   }
 
@@ -75,10 +80,23 @@ struct Device {
   }
 };
 
-Stream::Stream(int device, void* handle)
+int Launch::submit(const Card& card, void* stream, const void* params) const {
+  void* arguments[] = {const_cast<void*>(params)};
+  const LaunchAttribute attributes[] = {{kLaunchEarly, {card.launches_early}}, {kLaunchCluster, {grid.cluster, 1, 1}}};
+  const LaunchConfig config = {{unsigned(grid.blocks), 1, 1},
+                               {unsigned(threads), 1, 1},
+                               unsigned(shared_bytes),
+                               stream,
+                               attributes,
+                               grid.cluster > 1 ? 2u : card.launches_early};
+  return Driver::get().launch(&config, function, arguments, nullptr);
+}
+
+Stream::Stream(int device, void* handle, LaunchLog* log)
     : card_(Card::of_device(device)),
       device_(Device::at(device)),
       handle_(handle),
+      log_(log),
       switched_(!device_.has_current_context()) {
   const Driver& driver = Driver::get();
   if (switched_) driver.check(driver.push_context(device_.primary), "selecting the device");
@@ -88,6 +106,8 @@ Stream::~Stream() {
   Context ours = nullptr;
   if (switched_) Driver::get().pop_context(&ours);
 }
+
+bool Stream::is_primary(Context context) const { return context == device_.primary; }
 
 // No lock is held meanwhile, so other threads keep launching.
 void Stream::load(const std::vector<Variant>& variants) const {
@@ -103,7 +123,8 @@ void Stream::load(const std::vector<Variant>& variants) const {
   for (auto& [key, build] : pending) device_.add(*build.first, build.second.get());
 }
 
-void Stream::launch(const Variant& variant, Grid grid, const void* params, const Relatives& relatives) const {
+void Stream::launch_bytes(const Variant& variant, Grid grid, const char* params, size_t bytes,
+                          const Relatives& relatives) const {
   const char* entry = variant.kernel->entry;
   if (grid.blocks > std::numeric_limits<int>::max() || variant.shared_bytes > card_.shared_bytes) {
     throw std::invalid_argument(std::string(entry) + ": the problem is too large for one launch on this card");
@@ -115,20 +136,12 @@ void Stream::launch(const Variant& variant, Grid grid, const void* params, const
     load(variants);
     function = device_.find(variant);
   }
-  const Driver& driver = Driver::get();
-  void* arguments[] = {const_cast<void*>(params)};
-  const LaunchAttribute attributes[] = {{kLaunchEarly, {card_.launches_early}}, {kLaunchCluster, {grid.cluster, 1, 1}}};
-  const LaunchConfig config = {{unsigned(grid.blocks), 1, 1},
-                               {unsigned(variant.threads), 1, 1},
-                               unsigned(variant.shared_bytes),
-                               handle_,
-                               attributes,
-                               grid.cluster > 1 ? 2u : card_.launches_early};
-  driver.check(driver.launch(&config, function, arguments, nullptr), entry);
-  ++launch_count;
+  const Launch launch = {function, grid, variant.threads, variant.shared_bytes};
+  Driver::get().check(launch.submit(card_, handle_, params), entry);
+  if (log_ == nullptr) return;
+  ++log_->count;
+  if (log_->takes_notes) log_->notes.push_back({launch, {params, params + bytes}});
 }
-
-long Stream::launches() { return launch_count; }
 
 TensorMap Stream::tensor_map(void* data, Index columns, std::initializer_list<MapAxis> axes, int box_rows) const {
   constexpr int kMaxRank = 4, kElementBytes = 2, kAnyLegalStride = 16;
