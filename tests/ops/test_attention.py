@@ -90,7 +90,7 @@ def test_boolean_masks(qkv, device, name, dim):
         check(*inputs, mask, causal=True)
 
 
-@pytest.mark.parametrize(("length", "dim"), [(30, 24), (61, 64), (27, 200)])
+@pytest.mark.parametrize(("length", "dim"), [(30, 24), (61, 64), (27, 200), (77, 24), (93, 64)])
 def test_short_sequences(qkv, device, dtype, length, dim):
     inputs = qkv(length, length, dim)
     for mask in boolean_masks(device, length).values():

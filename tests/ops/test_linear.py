@@ -43,6 +43,7 @@ SIZES = [
 ]
 # These reach the larger tiles, with several for each SM.
 GPU_SIZES = [(4100, 520, 2056), (4225, 4104, 4104), (16390, 264, 760), (1000, 72, 1160), (2, 4096, 4096)]
+GPU_SIZES += [(70, 1544, 136), (600, 136, 3000), (1000, 72, 3000)]  # and these the tiles for one wave, the first split
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -85,7 +85,8 @@ struct HopperLinearParams {
   // One layer that keeps its products has no siblings, so they take their places among the results.
   static constexpr int kBefore = 1, kUp = 2;
 
-  TensorMap x, up_weight, weights[kMaxSiblings], results[kMaxSiblings];
+  // TMA is slow to fill a box's rows past the end with zeros. So the last rows of x come in a box of their own size.
+  TensorMap x, last_of_x, up_weight, weights[kMaxSiblings], results[kMaxSiblings];
   LinearGroup group;
 };
 

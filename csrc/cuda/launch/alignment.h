@@ -8,7 +8,8 @@
 
 namespace fusedops::cuda {
 
-constexpr int kWidestAccess = 16;  // bytes
+constexpr int kWidestAccess = 16;              // bytes
+constexpr int kWidestRun = kWidestAccess / 2;  // 16-bit elements
 
 inline bool is_aligned(const void* data, Dtype dtype, Index stride, int count) {
   const int bytes = lesser(count * size_of(dtype), kWidestAccess);

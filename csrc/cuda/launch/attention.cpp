@@ -12,6 +12,26 @@ constexpr Kernel kHopper = {"attention/hopper.cuh", "fusedops_attention_hopper"}
 constexpr Kernel kCounter = {"attention/counter.cuh", "fusedops_attention_counter"};
 constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"};
 
+// One tile that holds a whole sequence, where Hopper's own would be a quarter empty or more. No second one could follow
+// it, since a tile of keys must lie within a block of the plan.
+constexpr int kWholeSide = 96;
+
+bool is_one_tile(const AttentionProblem& problem, const Card& card) {
+  return runs_on_wgmma(problem, card) && !problem.is_packed() && problem.head_dim <= 64 && !has_bias(problem) &&
+         !problem.dropout.is_on() && greater(problem.queries, problem.keys) <= kWholeSide;
+}
+
+bool takes_hopper_kernel(const AttentionProblem& problem, const Card& card) {
+  return runs_on_wgmma(problem, card) && !is_one_tile(problem, card);
+}
+
+// The counter costs a launch, which a few rounds of short pieces cannot repay.
+bool wants_counter(const AttentionProblem& problem, int work, const Card& card) {
+  constexpr int kFewRounds = 3, kShortKeys = 256;
+  const bool is_short = (problem.is_packed() ? problem.longest : problem.keys) <= kShortKeys;
+  return is_uneven(problem) && work > (is_short ? kFewRounds : 1) * card.sms;
+}
+
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves SMs idle,
 // when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
@@ -48,6 +68,7 @@ Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
 }
 
 Tile tile_for(const AttentionProblem& problem, const Card& card) {
+  if (is_one_tile(problem, card)) return {kWholeSide, kWholeSide};
   return runs_on_wgmma(problem, card) ? hopper_tile(problem, card) : ampere_tile(problem, card);
 }
 
@@ -67,11 +88,12 @@ Variant hopper_variant(Tile tile, int dim) {
 // A block with a short sequence mostly waits for memory. Holding its registers down, so that more share an SM,
 // gains more than the few words that then spill. A bias needs more of them, and Blackwell would spill too many.
 Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& card) {
-  const int dim = padded_head_dim(problem), warps = std::min(4, tile.queries / 16);
+  const bool is_whole = is_one_tile(problem, card);
+  const int dim = padded_head_dim(problem), warps = std::min(is_whole ? 6 : 4, tile.queries / 16);
   const int bytes = (tile.queries + 2 * tile.keys) * dim * size_of(problem.q.dtype);
   const bool crowds = short_side(problem) > 0 && problem.q.dtype != Dtype::kFloat32 && dim <= 128 && card.arch < 100;
   const int resident_warps = dim > 64 || has_bias(problem) ? 16 : dim > 32 ? 20 : 24;
-  const int blocks = crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
+  const int blocks = is_whole ? 3 : crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
   return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}}};
 }
 
@@ -86,7 +108,8 @@ const char* attention_obstacle(Dtype dtype, const Card& card) {
 Variant attention_variant(const AttentionProblem& problem, const Card& card) {
   const int dim = padded_head_dim(problem);
   const Tile tile = tile_for(problem, card);
-  Variant variant = runs_on_wgmma(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, problem, card);
+  Variant variant =
+      takes_hopper_kernel(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, problem, card);
   describe_scores(variant, problem, tile, dim, /*transposed=*/false);
   variant.add({{"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}});
   return variant;
@@ -103,7 +126,7 @@ std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& c
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
   for (const int length :
-       {1, kTinySide - 3, kTinySide - 2, kSmallSide - 3, kSmallSide - 2, 253, 254, kLong - 1, kLong}) {
+       {1, kTinySide - 3, kTinySide - 2, kSmallSide - 3, kSmallSide - 2, kWholeSide - 2, 253, 254, kLong - 1, kLong}) {
     problem.queries = length;
     problem.keys = problem.longest = length + 2;
     for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);
@@ -124,9 +147,9 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
   AttentionParams params = {problem, schedule_for(problem, tile)};
   const int work = params.schedule.streams * params.schedule.slots;
   const auto relatives = [&] { return attention_relatives(problem, card); };
-  if (!runs_on_wgmma(problem, card)) return stream.launch(variant, work, params, relatives);
+  if (!takes_hopper_kernel(problem, card)) return stream.launch(variant, work, params, relatives);
 
-  if (is_uneven(problem) && work > card.sms) {
+  if (wants_counter(problem, work, card)) {
     params.schedule.counter = static_cast<int*>(workspace(1));
     stream.launch(counter_variant(), 1, params.schedule.counter);
   }

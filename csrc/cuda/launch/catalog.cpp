@@ -83,7 +83,9 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     add(narrow, head_dim, true, decoding);
   }
   add(narrow, 32, true, brief(128));
-  add(narrow, 64, false, brief(64));  // this and the next spill a few words on purpose: see ampere_variant
+  add(narrow, 32, true, brief(96));
+  add(narrow, 64, false, brief(96));  // this and the next two spill a few words on purpose: see ampere_variant
+  add(narrow, 64, false, brief(64));
   add(narrow, 32, false, both(packed, brief(32)));
   add(narrow, 64, true, both(biased, brief(64)));
   add(kFloat, 256, false, brief(32));
@@ -178,11 +180,10 @@ void add_rotary(Catalog& catalog, Dtype narrow) {
 
 void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto add = [&](Dtype dtype, int count, int depth, Activation activation, bool gated, bool transposed,
-                       bool residual, int siblings = 1, Dtype gain = kNone, Dtype kept = kNone) {
+                       bool residual, int siblings = 1, Dtype gain = kNone, Dtype kept = kNone, int columns = 0) {
     const Rows matrix = rows(dtype), up = rows(gated ? dtype : kNone);
-    const EpilogueProblem after = {
-        matrix,    rows(gated ? kNone : dtype), up, rows(residual ? dtype : kNone), count, 4 * depth, activation,
-        rows(kept)};
+    const EpilogueProblem after = {matrix, rows(gated ? kNone : dtype),   up,         rows(residual ? dtype : kNone),
+                                   count,  columns ? columns : 4 * depth, activation, rows(kept)};
     const LinearProblem problem = {matrix, matrix, up, transposed, depth, after};
     const LinearGroup group = {{problem, problem, problem}, siblings, rows(gain)};
     catalog.push_back({takes_linear(group, card) ? linear_variant(group, card) : epilogue_variant(after), true});
@@ -202,6 +203,10 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 128, 768, Activation::kSilu, true, false, false);
   add(narrow, 16384, 768, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(narrow, 512, 768, Activation::kGelu, false, false, false);
+  add(narrow, 300, 768, Activation::kSilu, true, false, false);
+  add(narrow, 1000, 768, Activation::kGelu, false, false, true);
+  add(narrow, 65, 3072, Activation::kNone, false, false, true, 1, kNone, kNone, 768);
+  add(narrow, 65, 3072, Activation::kGelu, false, true, false, 1, kNone, narrow, 768);
   add(narrow, 16, 768, Activation::kNone, false, false, true);
   add(narrow, 16, 768, Activation::kSilu, true, false, false);
   add(narrow, 1, 2048, Activation::kNone, false, false, false, 3, narrow);
@@ -223,6 +228,7 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add_rotating(16384, 64, nullptr);
   add_rotating(16384, 128, &card);
   add_rotating(512, 128, &card);
+  add_rotating(1000, 64, nullptr);
   add_rotating(100, 64, &card);
   add_rotating(64, 64, &card);
   add_rotating(16, 64, nullptr);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/launch/alignment.h"
+#include "cuda/launch/linear_maps.h"
 
 namespace fusedops::cuda {
 namespace {
@@ -14,7 +15,6 @@ constexpr Kernel kHopper = {"linear/few_rows_hopper.cuh", "fusedops_linear_few_r
 
 // Every block repeats a norm that it takes in, which beats a launch of its own only for a few rows.
 constexpr int kMaxNormalisedRows = 4, kNormalisedBytes = 32 << 10;
-constexpr int kWidestRun = kWidestAccess / 2;  // elements
 
 bool normalises(const LinearGroup& group) { return group.gain.dtype != Dtype::kNone; }
 
@@ -31,8 +31,11 @@ struct HopperTile {
 };
 
 // A tile holds a whole head, or a gate beside its `up`. The depth is split until the card is full.
+//
+// Blocks that start early go wherever there is room, so some SMs get two and others none. A long product then waits for
+// the first kind. It is split once more, which gives every SM two, though that leaves the next launch no room.
 HopperTile hopper_tile(const LinearGroup& group, const Card& card) {
-  constexpr int kMinSteps = 2;
+  constexpr int kMinSteps = 2, kLongBoxes = 64;
   const LinearProblem& problem = group.parts[0];
   const int rows = normalises(group) ? 8 : problem.epilogue.rows <= 16 ? 16 : HopperParams::kMaxRows;
   const bool is_wide = problem.is_gated() || group.rotation.head_dim > kBoxColumns;
@@ -42,6 +45,9 @@ HopperTile hopper_tile(const LinearGroup& group, const Card& card) {
          2 * tile.splits * kMinSteps * kBoxColumns <= problem.depth) {
     tile.splits *= 2;
   }
+  const Index boxes = Index(ceil_div(problem.depth, kBoxColumns * tile.splits)) * tile.columns / kBoxColumns;
+  if (boxes >= kLongBoxes && tile.splits < HopperParams::kMaxSplits && tile.splits * Index(tile.count) <= card.sms)
+    tile.splits *= 2;
   return tile;
 }
 
@@ -90,16 +96,11 @@ Variant any_card_variant(const LinearGroup& group) {
 void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream::Relatives& relatives) {
   const LinearProblem& first = group.parts[0];
   const HopperTile tile = hopper_tile(group, stream.card());
-  const auto map = [&](const Rows& weight, int columns) {
-    const auto [fast, slow] =
-        first.weight_transposed ? std::pair(columns, first.depth) : std::pair(first.depth, columns);
-    return stream.tensor_map(weight.data, fast, {{slow, weight.stride}}, kBoxColumns);
-  };
   HopperParams params = {{}, {}, group, tile.splits};
-  if (!normalises(group))
-    params.x = stream.tensor_map(first.x.data, first.depth, {{first.epilogue.rows, first.x.stride}}, tile.rows);
-  for (int i = 0; i < group.count; ++i) params.weights[i] = map(group.parts[i].weight, group.parts[i].epilogue.columns);
-  if (first.is_gated()) params.weights[1] = map(first.up_weight, first.epilogue.columns);
+  if (!normalises(group)) params.x = map_matrix(stream, first.x, first.epilogue.rows, first.depth, first.epilogue.rows);
+  for (int i = 0; i < group.count; ++i)
+    params.weights[i] = map_weight(stream, group.parts[i], group.parts[i].weight, kBoxColumns);
+  if (first.is_gated()) params.weights[1] = map_weight(stream, first, first.up_weight, kBoxColumns);
   stream.launch(hopper_variant(group, tile), {Index(tile.count) * tile.splits, tile.splits}, params, relatives);
 }
 

@@ -5,6 +5,7 @@
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/few_rows.h"
 #include "cuda/launch/launch.h"
+#include "cuda/launch/linear_maps.h"
 #include "cuda/launch/linear_tiles.h"
 
 namespace fusedops::cuda {
@@ -18,8 +19,6 @@ template <class Test>
 bool all_parts(const LinearGroup& group, Test test) {
   return std::all_of(group.parts, group.parts + group.count, test);
 }
-
-constexpr int kWidestRun = kWidestAccess / 2;  // elements
 
 bool reads_whole_runs(const LinearProblem& problem) {
   return is_aligned(problem.x, kWidestRun) && is_aligned(problem.weight, kWidestRun) &&
@@ -46,13 +45,15 @@ bool beats_the_library(const LinearGroup& group, const Card& card) {
   if (is_one_wave(group, card) && problem.depth <= kLongDepth) return true;
   const bool gains =
       first.activation != Activation::kNone || problem.is_gated() || first.residual.dtype != Dtype::kNone;
-  return gains && (!is_one_wave(group, card) || 2 * cluster_tiles(group, tile_for(group, card)) > card.sms);
+  if (!gains || !is_one_wave(group, card)) return gains;
+  const LinearTile tile = tile_for(group, card);
+  return 2 * cluster_tiles(group, tile) * tile.blocks() > card.sms;
 }
 
-bool suits_hopper(const LinearGroup& group, const Card& card) {
+bool suits_tiles(const LinearGroup& group, const Card& card) {
   constexpr Index kMaxRows = 1 << 30;
   const LinearProblem& problem = group.parts[0];
-  if (!card.has_wgmma() || group.gain.dtype != Dtype::kNone || group.caches.slots != nullptr) return false;
+  if (!card.has_wgmma() || group.gain.dtype != Dtype::kNone) return false;
   if (problem.epilogue.rows > kMaxRows || !beats_the_library(group, card)) return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
@@ -61,13 +62,20 @@ bool suits_hopper(const LinearGroup& group, const Card& card) {
   });
 }
 
+enum class Product { kLibrary, kFewRows, kTiled };
+
 // Past 16 rows the tiled kernel is the faster, where it takes the group at all. It cannot write caches, and is still
 // the faster with a rotary after it.
-bool prefers_few_rows(LinearGroup group, const Card& card) {
-  if (!suits_few_rows(group, card)) return false;
-  if (group.parts[0].epilogue.rows <= FewRowsParams::kMaxRows) return true;
-  group.caches = {};
-  return !suits_hopper(group, card);
+Product product_for(const LinearGroup& group, const Card& card) {
+  const LinearProblem& problem = group.parts[0];
+  if (problem.x.dtype == Dtype::kFloat32 || problem.depth == 0 || !all_parts(group, reads_whole_runs) ||
+      (group.rotation.head_dim > 0 && !can_rotate(group.rotation, problem.x.dtype))) {
+    return Product::kLibrary;
+  }
+  const bool has_few_rows = suits_few_rows(group, card);
+  if (has_few_rows && problem.epilogue.rows <= FewRowsParams::kMaxRows) return Product::kFewRows;
+  if (suits_tiles(group, card)) return group.caches.slots == nullptr ? Product::kTiled : Product::kLibrary;
+  return has_few_rows ? Product::kFewRows : Product::kLibrary;
 }
 
 Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
@@ -83,6 +91,7 @@ Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
            {"kTileN", tile.columns},
            {"kPingPong", tile.ping_pong},
            {"kCluster", tile.cluster},
+           {"kSplits", tile.splits},
            {"kTransposed", problem.weight_transposed},
            {"kSiblings", group.count > 1},
            {"kBias", !unbiased},
@@ -98,28 +107,25 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
   using Params = HopperLinearParams;
   const LinearProblem& problem = group.parts[0];
   const LinearTile tile = tile_for(group, stream.card());
-  const auto map = [&stream](const Rows& matrix, Index rows, Index columns, int box_rows) {
-    return stream.tensor_map(matrix.data, columns, {{rows, matrix.stride}}, box_rows);
+  const int slice_rows = Params::weight_slice_rows(tile.columns, tile.cluster);
+  const auto map_result = [&](const Rows& result, const EpilogueProblem& after) {
+    return map_matrix(stream, result, after.rows, after.columns, Params::kOutputBoxRows);
   };
-  const auto weight_map = [&](const Rows& weight, int columns) {
-    const int slice_rows = Params::weight_slice_rows(tile.columns, tile.cluster);
-    return problem.weight_transposed ? map(weight, problem.depth, columns, slice_rows)
-                                     : map(weight, columns, problem.depth, slice_rows);
-  };
-  Params params = {map(problem.x, problem.epilogue.rows, problem.depth, tile.rows), {}, {}, {}, group};
-  if (problem.is_gated()) params.up_weight = weight_map(problem.up_weight, problem.epilogue.columns);
-  for (int part = 0; part < group.count; ++part) {
-    const EpilogueProblem& after = group.parts[part].epilogue;
-    params.weights[part] = weight_map(group.parts[part].weight, after.columns);
-    params.results[part] = map(after.y, after.rows, after.columns, Params::kOutputBoxRows);
+  const Index rows = problem.epilogue.rows;
+  const auto map_x = [&](Index box) { return map_matrix(stream, problem.x, rows, problem.depth, box); };
+  Params params = {map_x(tile.rows), map_x((rows - 1) % tile.rows + 1), {}, {}, {}, group};
+  if (problem.is_gated()) params.up_weight = map_weight(stream, problem, problem.up_weight, slice_rows);
+  for (int i = 0; i < group.count; ++i) {
+    const LinearProblem& part = group.parts[i];
+    params.weights[i] = map_weight(stream, part, part.weight, slice_rows);
+    params.results[i] = map_result(part.epilogue.y, part.epilogue);
   }
   if (const EpilogueProblem& after = problem.epilogue; after.keeps()) {
-    params.results[Params::kBefore] = map(after.before, after.rows, after.columns, Params::kOutputBoxRows);
-    if (problem.is_gated())
-      params.results[Params::kUp] = map(after.up, after.rows, after.columns, Params::kOutputBoxRows);
+    params.results[Params::kBefore] = map_result(after.before, after);
+    if (problem.is_gated()) params.results[Params::kUp] = map_result(after.up, after);
   }
-  const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().sms / tile.cluster);
-  stream.launch(hopper_variant(group, tile), clusters * tile.cluster, params, relatives);
+  const Index clusters = std::min<Index>(cluster_tiles(group, tile), stream.card().sms / tile.blocks());
+  stream.launch(hopper_variant(group, tile), clusters * tile.blocks(), params, relatives);
 }
 
 int vector_for(const EpilogueProblem& problem) {
@@ -154,12 +160,13 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
     EpilogueProblem after = group.parts[0].epilogue;
     after.bias = {};
     if (group.parts[0].is_gated()) after.up = after.y;
-    if (!takes_linear(group, card)) {
+    const Product product = product_for(group, card);
+    if (product == Product::kLibrary) {
       if (after.has_work()) variants.push_back(epilogue_variant(after));
-    } else if (prefers_few_rows(group, card) || is_one_wave(group, card)) {
+    } else if (product == Product::kFewRows || is_one_wave(group, card)) {
       variants.push_back(linear_variant(group, card));
     } else {  // a tile that wins only between two of these numbers of rows must be built too
-      for (const LinearTile tile : possible_tiles(group)) variants.push_back(hopper_variant(group, tile));
+      for (const LinearTile tile : possible_tiles(group, card)) variants.push_back(hopper_variant(group, tile));
     }
   }
   return variants;
@@ -167,24 +174,21 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
 
 }  // namespace
 
-bool takes_linear(const LinearGroup& group, const Card& card) {
-  const LinearProblem& problem = group.parts[0];
-  return problem.x.dtype != Dtype::kFloat32 && problem.depth > 0 && all_parts(group, reads_whole_runs) &&
-         (group.rotation.head_dim == 0 || can_rotate(group.rotation, problem.x.dtype)) &&
-         (prefers_few_rows(group, card) || suits_hopper(group, card));
-}
+bool takes_linear(const LinearGroup& group, const Card& card) { return product_for(group, card) != Product::kLibrary; }
 
 Variant linear_variant(const LinearGroup& group, const Card& card) {
-  return prefers_few_rows(group, card) ? few_rows_variant(group, card) : hopper_variant(group, tile_for(group, card));
+  return product_for(group, card) == Product::kFewRows ? few_rows_variant(group, card)
+                                                       : hopper_variant(group, tile_for(group, card));
 }
 
 bool try_linear(const LinearGroup& group, const Stream& stream) {
   const auto relatives = [&] { return relatives_of(group, stream.card()); };
-  if (!takes_linear(group, stream.card())) {
+  const Product product = product_for(group, stream.card());
+  if (product == Product::kLibrary) {
     if (is_new_layer(group, stream.card())) stream.load(relatives());
     return false;
   }
-  (prefers_few_rows(group, stream.card()) ? launch_few_rows : launch_hopper)(group, stream, relatives);
+  (product == Product::kFewRows ? launch_few_rows : launch_hopper)(group, stream, relatives);
   return true;
 }
 

@@ -1,12 +1,16 @@
 #include "cuda/launch/linear_tiles.h"
 
+#include <optional>
+
 #include "cuda/kernels/launch_params.h"
 
 namespace fusedops::cuda {
 namespace {
 
-// Few tiles fill the card only if they are small.
-constexpr LinearTile kTiny = {64, 64, true, 1}, kSmall = {64, 128, true, 1};
+// For one wave, the smallest tile that makes no second one is the fastest. A cluster would round the rows up further.
+constexpr LinearTile kSplit = {64, 64, true, 1, 2}, kTiny = {64, 64, true, 1}, kSmall = {64, 128, true, 1};
+constexpr LinearTile kMedium = {128, 128, false, 1}, kLarge = {128, 192, false, 1};
+constexpr int kMinSplitDepth = 1536;  // with less, adding up the halves takes longer than it saves
 
 // With an H100's microseconds for one step of 64 in depth, and for an epilogue. L2's bandwidth sets the first, so a
 // larger tile is faster by the element. Ping-pong hides every epilogue but the last, where a shared tile hides none.
@@ -21,7 +25,21 @@ constexpr Choice kTall = {{192, 128, true, 2}, 0.55f, 2.2f};  // for a gate, who
 constexpr Choice kShared = {{128, 256, false, 2}, 0.66f, 1.8f};
 
 bool rotates(const LinearGroup& group) { return group.rotation.head_dim > 0; }
-bool allows_tiny(const LinearGroup& group) { return !group.parts[0].is_gated() && !rotates(group); }
+
+template <class Visit>
+void each_one_wave_tile(const LinearGroup& group, Visit visit) {
+  const LinearProblem& problem = group.parts[0];
+  const bool allows_any_width = !problem.is_gated() && !rotates(group), keeps = problem.epilogue.keeps();
+  if (allows_any_width && problem.depth >= kMinSplitDepth) visit(kSplit);
+  if (allows_any_width) visit(kTiny);
+  visit(kSmall);
+  if (!keeps) visit(kMedium);
+  if (!keeps && allows_any_width) visit(kLarge);
+}
+
+int tiles_across(const LinearGroup& group, LinearTile tile) {
+  return group.tiles(group.parts[0].is_gated() ? tile.columns / 2 : tile.columns);
+}
 
 template <class Visit>
 void each_choice(const LinearGroup& group, Visit visit) {
@@ -45,16 +63,18 @@ float microseconds(const LinearGroup& group, const Choice& choice, const Card& c
 }  // namespace
 
 Index cluster_tiles(const LinearGroup& group, LinearTile tile) {
-  const LinearProblem& problem = group.parts[0];
-  return ceil_div<Index>(problem.epilogue.rows, tile.rows * tile.cluster) *
-         group.tiles(problem.is_gated() ? tile.columns / 2 : tile.columns);
+  return ceil_div<Index>(group.parts[0].epilogue.rows, tile.rows * tile.cluster) * tiles_across(group, tile);
 }
 
 bool is_one_wave(const LinearGroup& group, const Card& card) { return cluster_tiles(group, kSmall) <= card.sms; }
 
 LinearTile tile_for(const LinearGroup& group, const Card& card) {
-  if (allows_tiny(group) && cluster_tiles(group, kTiny) <= card.sms) return kTiny;
-  if (group.parts[0].epilogue.rows <= kSmall.rows || is_one_wave(group, card)) return kSmall;
+  std::optional<LinearTile> smallest;
+  each_one_wave_tile(group, [&](LinearTile tile) {
+    if (!smallest && cluster_tiles(group, tile) <= card.sms / tile.blocks()) smallest = tile;
+  });
+  if (smallest) return *smallest;
+  if (group.parts[0].epilogue.rows <= kSmall.rows) return kSmall;
   Choice best = kSquare;
   each_choice(group, [&](const Choice& choice) {
     if (microseconds(group, choice, card) < microseconds(group, best, card)) best = choice;
@@ -62,9 +82,11 @@ LinearTile tile_for(const LinearGroup& group, const Card& card) {
   return best.tile;
 }
 
-std::vector<LinearTile> possible_tiles(const LinearGroup& group) {
+std::vector<LinearTile> possible_tiles(const LinearGroup& group, const Card& card) {
   std::vector<LinearTile> tiles = {kSmall};
-  if (allows_tiny(group)) tiles.push_back(kTiny);
+  each_one_wave_tile(group, [&](LinearTile tile) {
+    if (tiles_across(group, tile) <= card.sms / tile.blocks()) tiles.push_back(tile);
+  });
   each_choice(group, [&](const Choice& choice) { tiles.push_back(choice.tile); });
   return tiles;
 }

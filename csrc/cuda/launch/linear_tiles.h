@@ -11,7 +11,10 @@ namespace fusedops::cuda {
 struct LinearTile {
   int rows, columns;  // the columns of a gated tile are half gate and half up
   bool ping_pong;
-  int cluster;
+  int cluster;     // blocks on adjacent rows, which share their weights
+  int splits = 1;  // or blocks on one tile, which share out its depth. Each cluster then makes only one tile.
+
+  int blocks() const { return cluster * splits; }
 };
 
 // The pieces of work, each for one cluster.
@@ -23,6 +26,6 @@ bool is_one_wave(const LinearGroup& group, const Card& card);
 LinearTile tile_for(const LinearGroup& group, const Card& card);
 
 // All that `tile_for` may choose for these weights, at any number of rows.
-std::vector<LinearTile> possible_tiles(const LinearGroup& group);
+std::vector<LinearTile> possible_tiles(const LinearGroup& group, const Card& card);
 
 }  // namespace fusedops::cuda

@@ -79,7 +79,9 @@ class Producer {
  private:
   FUSEDOPS_INLINE void load_next_weights() {
     shared_.pipeline.wait_until_empty(at_);
-    Barrier& done = shared_.pipeline.expect(at_, kStageBytes);
+    // The box of x has only the rows that exist. Nothing reads the sums of the others.
+    const int x_rows = Config::kNormalises ? 0 : params_.group.parts[0].epilogue.rows;
+    Barrier& done = shared_.pipeline.expect(at_, kBoxes * kBoxBytes + x_rows * kBoxRowBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const TensorMap& map = params_.weights[Config::kGated ? box : work_.tile.part];
@@ -170,10 +172,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
   const LinearGroup& group = params.group;
   const Work work(params);
   const int warp = uniform(threadIdx.x / kWarpSize), rows = group.parts[0].epilogue.rows;
-  const bool produces = threadIdx.x == kWarpgroupSize;
+  const auto produces = [&] { return warp == kConsumerWarps && elect_one(); };
 
   Producer producer(params, shared, work);
-  if (produces) {
+  if (produces()) {
     shared.pipeline.init(kConsumerWarps);
     fence_barrier_init();
     if constexpr (!Config::kNormalises) prefetch_map(params.x);
@@ -193,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
   // The rows' epilogues are dealt to the warps of all the cluster's blocks.
   const int first_row = warp * params.splits + work.rank, row_step = Config::kThreads / kWarpSize * params.splits;
   RowEpilogue next;
-  if (produces) producer.run();
+  if (produces()) producer.run();
   __syncwarp();
   next.load(group, work.tile, first_row);
   if (warp < kConsumerWarps) {

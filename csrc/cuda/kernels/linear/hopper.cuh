@@ -4,9 +4,12 @@
 // In ping-pong each consumer takes whole tiles in turn, which hides one's epilogue under the other's products.
 // Otherwise both share a larger tile, which moves fewer bytes a product. The blocks of a cluster work on adjacent rows
 // and each loads its share of the weights for all. Sibling products lie side by side, as one wide matrix.
+//
+// Where there are too few tiles to fill the card, the blocks of a cluster split one tile's depth instead.
 #pragma once
 
 #include "linear/activation.cuh"
+#include "linear/depth_split.cuh"
 #include "linear/rotation.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
@@ -20,8 +23,9 @@ namespace fusedops {
 using Params = HopperLinearParams;
 
 constexpr int kConsumers = 2;
-constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
-constexpr int kCluster = Config::kCluster;
+constexpr int kWarpgroupWarps = kWarpgroupSize / kWarpSize, kConsumerWarps = kConsumers * kWarpgroupWarps;
+constexpr int kCluster = Config::kCluster, kSplits = Config::kSplits, kClusterBlocks = kCluster * kSplits;
+static_assert(kCluster == 1 || kSplits == 1);
 constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // consumers on one tile
 constexpr int kRowBlocks = Config::kTileM / kSharers / kWgmmaRows;
 constexpr int kTileDepth = kBoxColumns;
@@ -41,11 +45,13 @@ struct Stage {
 constexpr int kOutputBuffers = 2;
 using OutputBuffers = unsigned char[kConsumerWarps][kOutputBuffers][Params::kOutputBoxRows * kBoxRowBytes];
 constexpr int kBarrierBytes = 1024;
-constexpr int kStages = (kHopperSharedBytes - sizeof(OutputBuffers) - kBarrierBytes) / sizeof(Stage);
+using Split = DepthSplit<kSplits, kSharers * kWarpgroupWarps, kRowBlocks, Config::kTileN>;
+constexpr int kStages = (kHopperSharedBytes - sizeof(OutputBuffers) - Split::kBytes - kBarrierBytes) / sizeof(Stage);
 
 struct Shared {
   Stage stages[kStages];
   OutputBuffers output;
+  Split split;
   Pipeline<kStages> pipeline;
 };
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
@@ -63,8 +69,8 @@ class TileOrder {
         across_(group_.tiles(kOutputColumns)) {}
 
   FUSEDOPS_INLINE u32 count() const { return down_ * across_; }
-  FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kCluster; }
-  FUSEDOPS_INLINE static u32 step() { return gridDim.x / kCluster; }
+  FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kClusterBlocks; }
+  FUSEDOPS_INLINE static u32 step() { return gridDim.x / kClusterBlocks; }
   FUSEDOPS_INLINE static int rank() { return blockIdx.x % kCluster; }
 
   FUSEDOPS_INLINE Origin origin(u32 index) const {
@@ -84,9 +90,14 @@ class TileOrder {
   u32 down_, across_;
 };
 
+// The tile's other rows hold whatever was there, and their results are not stored.
+FUSEDOPS_INLINE int rows_in(const Params& params, TileOrder::Origin origin) {
+  return clamped(int(params.group.parts[0].epilogue.rows) - origin.row, 0, Config::kTileM);
+}
+
 FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
                                   int depth) {
-  Barrier& done = shared.pipeline.expect(at, sizeof(Stage));
+  Barrier& done = shared.pipeline.expect(at, sizeof(Stage::weights) + rows_in(params, origin) * kBoxRowBytes);
 #pragma unroll
   for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
     const int box = kSlices > 1 ? own : TileOrder::rank() * (kWeightBoxes / kCluster) + own;
@@ -105,32 +116,60 @@ FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<k
 
 FUSEDOPS_INLINE void load_x(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
                             int depth) {
-  tma_load(shared_address(shared.stages[at.stage()].x), params.x, shared.pipeline.full(at), depth, origin.row);
+  const int rows = rows_in(params, origin);
+  if (rows == 0) return;
+  tma_load(shared_address(shared.stages[at.stage()].x), rows < Config::kTileM ? params.last_of_x : params.x,
+           shared.pipeline.full(at), depth, origin.row);
 }
+
+FUSEDOPS_INLINE Split::Steps steps_of(const Params& params) {
+  return Split::own_steps(ceil_div(params.group.parts[0].depth, kTileDepth));
+}
+
+// The whole warp walks the loops and one lane starts the copies, so that their arguments lie in uniform registers.
+FUSEDOPS_INLINE bool is_producer() { return uniform(threadIdx.x / kWarpSize) == 0; }
 
 // The steps whose weights are loaded before the wait for the previous kernel, and whose x follows after it.
 FUSEDOPS_INLINE u32 early_steps(const Params& params) {
-  return params.group.has_settled_weights ? min(kStages, ceil_div(params.group.parts[0].depth, kTileDepth)) : 0;
+  return params.group.has_settled_weights ? min(kStages, steps_of(params).count) : 0;
 }
 
 template <class Load>
 FUSEDOPS_INLINE void load_early_steps(const Params& params, Shared& shared, Load load) {
-  if (threadIdx.x != 0 || early_steps(params) == 0) return;
+  if (early_steps(params) == 0 || !is_producer() || !elect_one()) return;
   const TileOrder::Origin origin = TileOrder(params).origin(TileOrder::first());
 #pragma unroll 1
-  for (u32 step = 0; step < early_steps(params); ++step) load(params, shared, {step}, origin, step * kTileDepth);
+  for (u32 step = 0; step < early_steps(params); ++step)
+    load(params, shared, {step}, origin, (steps_of(params).first + step) * kTileDepth);
+}
+
+// The first tile's products start from it. L2 needs no wait, since it also takes the previous kernel's writes.
+FUSEDOPS_INLINE void prefetch_bias(const Params& params) {
+  constexpr int kSectorColumns = 16;
+  const int offset = (int(threadIdx.x) - kWarpgroupSize) * kSectorColumns;
+  if (!Config::kBias || offset < 0 || offset >= kOutputColumns) return;
+  const TileOrder::Origin origin = TileOrder(params).origin(TileOrder::first());
+  const EpilogueProblem& after = params.group.parts[origin.part].epilogue;
+  if (after.bias.data != nullptr && origin.column + offset < after.columns)
+    prefetch_to_l2(static_cast<const Element<Config::kType>*>(after.bias.data) + origin.column + offset);
 }
 
 FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
   const TileOrder order(params);
   Cursor<kStages> at = {early_steps(params)};
-  int depth = at.count * kTileDepth;
+  const Split::Steps steps = steps_of(params);
+  const auto end = [&] {
+    return kSplits == 1 ? params.group.parts[0].depth : (steps.first + steps.count) * kTileDepth;
+  };
+  int depth = (steps.first + at.count) * kTileDepth;
   for (u32 index = order.first(); index < order.count(); index += order.step(), depth = 0) {
     const TileOrder::Origin origin = order.origin(index);
-    for (; depth < params.group.parts[0].depth; depth += kTileDepth, at.advance()) {
+    for (; depth < end(); depth += kTileDepth, at.advance()) {
       shared.pipeline.wait_until_empty(at);
-      load_weights(params, shared, at, origin, depth);
-      load_x(params, shared, at, origin, depth);
+      if (elect_one()) {
+        load_weights(params, shared, at, origin, depth);
+        load_x(params, shared, at, origin, depth);
+      }
     }
   }
 }
@@ -142,7 +181,7 @@ class Consumer {
 
   FUSEDOPS_INLINE void run() {
     const TileOrder order(params_);
-    const int steps = ceil_div(params_.group.parts[0].depth, kTileDepth);
+    const int steps = steps_of(params_).count;
     const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
     Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
     at_.skip(lead * steps);
@@ -170,6 +209,10 @@ class Consumer {
       }
       wgmma_wait<0>();
       shared_.pipeline.release<kCluster>(last);
+      if constexpr (kSplits > 1) {
+        shared_.split.add_up(sums, warp_in_block());
+        if (!Split::finishes(warp_in_block())) break;
+      }
 
 #pragma unroll
       for (int block = 0; block < kRowBlocks; ++block) {
@@ -180,7 +223,7 @@ class Consumer {
       }
     }
     if constexpr (kHoldsBack) send_held(-1);
-    if (lane_index() == 0) tma_wait_for_store_reads<0>();
+    if (elect_one()) tma_wait_for_store_reads<0>();
   }
 
  private:
@@ -195,6 +238,8 @@ class Consumer {
     return ((Config::kPingPong ? 0 : index_) * kRowBlocks + block) * kWgmmaRows;
   }
 
+  FUSEDOPS_INLINE int warp_in_block() const { return index_ * kWarpgroupWarps + warp_; }
+
   FUSEDOPS_INLINE int part() const { return Config::kSiblings ? part_ : 0; }
   FUSEDOPS_INLINE bool rotates() const { return Config::kRotaryDim > 0 && part() < 2; }
   FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
@@ -202,7 +247,8 @@ class Consumer {
   // The columns are a multiple of 8. A sibling that lacks the others' bias starts from zeros, as `up` does.
   FUSEDOPS_INLINE void start_from_bias(Sums (&sums)[kRowBlocks], int column) const {
     const u32* bias = static_cast<const u32*>(after().bias.data) + column / 2 + lane_in_quad();
-    const int columns = Config::kBias && after().bias.data != nullptr ? after().columns - column : 0;
+    const bool adds_it = Config::kBias && after().bias.data != nullptr && Split::finishes(warp_in_block());
+    const int columns = adds_it ? after().columns - column : 0;
 #pragma unroll
     for (int i = 0; i < Config::kTileN / 2; i += 2) {
       const bool exists = Config::kBias && column_of(i) < kOutputColumns && column_of(i) < columns;
@@ -286,10 +332,12 @@ class Consumer {
       }
       if constexpr (Config::kResidual) residual[box / kBoxColumns].deal(own);
       round(own, [&](int i) {
-        const float2 y = {result(sums, first + i), result(sums, first + i + 1)};
-        if constexpr (!Config::kResidual) return y;
-        const float2 added = unpack<Config::kType>(own[i / 2]);
-        return float2{y.x + added.x, y.y + added.y};
+        float2 y = {result(sums, first + i), result(sums, first + i + 1)};
+        if constexpr (Config::kResidual) {
+          const float2 added = unpack<Config::kType>(own[i / 2]);
+          y = {y.x + added.x, y.y + added.y};
+        }
+        return y;
       });
       send(own, part(), row, column + box);
     }
@@ -307,14 +355,14 @@ class Consumer {
 
   // Each warp sends its 16 rows out by itself, one box at a time, through its own pair of buffers.
   FUSEDOPS_INLINE void send(const Box& box, int result, int row, int column) {
-    const u32 buffer = shared_address(shared_.output[index_ * kWarpgroupSize / kWarpSize + warp_][buffer_]);
+    const u32 buffer = shared_address(shared_.output[warp_in_block()][buffer_]);
     buffer_ ^= 1;
-    if (lane_index() == 0) tma_wait_for_store_reads<kOutputBuffers - 1>();
+    if (elect_one()) tma_wait_for_store_reads<kOutputBuffers - 1>();
     __syncwarp();
     store_box_rows(buffer, box);
     fence_async_reads();
     __syncwarp();
-    if (lane_index() == 0) tma_store(params_.results[result], buffer, column, row);
+    if (elect_one()) tma_store(params_.results[result], buffer, column, row);
   }
 
   // Sends the held box whose turn this step is, or with a negative step all of them.
@@ -339,29 +387,31 @@ class Consumer {
   TileOrder::Origin held_at_ = {-1};
 };
 
-extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
+extern "C" __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(Config::kThreads, 1)
     fusedops_linear_hopper(const __grid_constant__ Params params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kCluster * kSharers * kWarpgroupSize / kWarpSize);
+    shared.pipeline.init(kCluster * kSharers * kWarpgroupWarps);
     fence_barrier_init();
     prefetch_map(params.x);
+    prefetch_map(params.last_of_x);
     prefetch_map(params.weights[0]);
     prefetch_map(params.results[0]);
   }
-  if constexpr (kCluster > 1) {
+  if constexpr (kClusterBlocks > 1) {
     cluster_sync();
   } else {
     __syncthreads();
   }
   load_early_steps(params, shared, load_weights);
+  prefetch_bias(params);
   wait_for_previous_kernel();
   load_early_steps(params, shared, load_x);
 
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
     shrink_registers<24>();
-    if (threadIdx.x == 0) produce(params, shared);
+    if (is_producer()) produce(params, shared);
     __syncwarp();
   } else {
     grow_registers<240>();
@@ -370,6 +420,7 @@ extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Co
 
   // A block must outlive its neighbours' last arrivals on its barriers.
   if constexpr (kCluster > 1) cluster_sync();
+  if (kSplits > 1 && (warpgroup == 0 || warpgroup > kSharers)) cluster_sync();  // the others meet in `add_up`
 }
 
 }  // namespace fusedops

@@ -49,24 +49,19 @@ class RowEpilogue {
       if constexpr (Config::kGated) sums[i] *= sums[i + kLaneResults];
       sums[i] += widen(residual_[i]);
     }
-#pragma unroll
-    for (int head = 0; kRotates && head < kLaneResults; head += 2 * kLanePairs) {
-      if (tile.part < 2) rotate(group.rotation, sums + head);
-    }
+    if (kRotates && tile.part < 2) rotate(group.rotation, sums);
     const int columns = group.parts[tile.part].epilogue.columns;
-    const Destination to = destination(group, tile, row);
+    Scalar* to = destination(group, tile, row) + lane_index();
 #pragma unroll
     for (int i = 0; i < kLaneResults; ++i) {
-      const int column = i * kWarpSize;
-      if (column_in(tile, i) < columns)
-        to.first[column / kHeadDim * to.head_stride + column % kHeadDim + lane_index()] =
-            from_float<Config::kType>(sums[i]);
+      if (column_in(tile, i) < columns) to[i * kWarpSize] = from_float<Config::kType>(sums[i]);
     }
   }
 
  private:
   static constexpr bool kRotates = Config::kRotaryDim > 0;
   static constexpr int kHeadDim = greater(Config::kRotaryDim, 2 * kWarpSize), kLanePairs = kHeadDim / 2 / kWarpSize;
+  static_assert(!kRotates || kOutputColumns == kHeadDim);
 
   FUSEDOPS_INLINE static float widen(u32 x) { return unpack<Config::kType>(x).x; }
   FUSEDOPS_INLINE static int column_in(LinearGroup::Tile tile, int i) {
@@ -90,19 +85,15 @@ class RowEpilogue {
     }
   }
 
-  struct Destination {
-    Scalar* first;  // of the tile's row
-    Index head_stride;
-  };
-
-  FUSEDOPS_INLINE Destination destination(const LinearGroup& group, LinearGroup::Tile tile, u32 row) const {
+  // Of the row's first column in the tile.
+  FUSEDOPS_INLINE Scalar* destination(const LinearGroup& group, LinearGroup::Tile tile, u32 row) const {
     const KeyValueCaches& caches = group.caches;
     if (!kRotates || tile.part == 0 || !caches.slots)
-      return {row_of(group.parts[tile.part].epilogue.y, row) + tile.column, kHeadDim};
+      return row_of(group.parts[tile.part].epilogue.y, row) + tile.column;
     if (slot_ < 0 || slot_ >= caches.capacity) __trap();  // as PyTorch's own index_copy_ does
     const Strided& cache = caches.tensors[tile.part - 1];
     const Index offset = cache.offset(row / group.rotation.tokens, tile.column / kHeadDim, slot_);
-    return {static_cast<Scalar*>(cache.data) + offset, cache.strides[1]};
+    return static_cast<Scalar*>(cache.data) + offset;
   }
 
   // A whole register for each element. Packing two into one would wait for their loads.

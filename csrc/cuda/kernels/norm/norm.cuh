@@ -71,9 +71,27 @@ class Row {
   Total totals_[kVectors];
 };
 
+// The gain and the bias come from memory, and are read only after the sums. With few rows nothing hides that wait.
+template <class Prefetch>
+FUSEDOPS_INLINE void prefetch_parameters(const NormProblem& problem, Prefetch prefetch) {
+  constexpr int kFirstBlocks = 256, kSectorBytes = 32;
+  const auto whole = [&](const Rows& vector, int element_bytes) {
+#pragma unroll 1
+    for (int byte = threadIdx.x * kSectorBytes; byte < problem.width * element_bytes;
+         byte += Config::kThreads * kSectorBytes)
+      prefetch(static_cast<const char*>(vector.data) + byte);
+  };
+  if (!Config::kResident || blockIdx.x >= kFirstBlocks) return;
+  if constexpr (Config::kWeight != Dtype::kNone) whole(problem.weight, size_of(Config::kWeight));
+  if constexpr (Config::kBias != Dtype::kNone) whole(problem.bias, size_of(Config::kBias));
+}
+
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_norm(const __grid_constant__ NormProblem problem) {
+  prefetch_parameters(problem,
+                      prefetch_to_l2);  // which needs no wait, since L2 also takes the previous kernel's writes
   wait_for_previous_kernel();
+  prefetch_parameters(problem, prefetch_to_l1);
   // The last rows go first: the product before left them in L2, and the one after starts with the first.
   const Index index = Index(gridDim.x - 1 - blockIdx.x) * (Config::kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const float width = problem.width;

@@ -7,6 +7,14 @@
 
 namespace fusedops {
 
+// True in one lane of a converged warp, the same one each time. Under `lane == 0` the compiler cannot know that one
+// lane runs, so it wraps each copy in a loop over the lanes.
+FUSEDOPS_INLINE bool elect_one() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
 FUSEDOPS_INLINE void tma_load(u32 destination, const TensorMap& map, Barrier& done, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
