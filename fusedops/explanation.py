@@ -45,7 +45,7 @@ def explain(
     frames = (each.user_stack[-1] for each in graph_break_reasons[earlier:] if each.user_stack)
     lines = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in frames)
     report.graph_breaks, report.first_break = len(lines), next(iter(lines), "")
-    if parsed.skip_padding and parsed.inductor.get("triton.cudagraphs"):
+    if parsed.skip_padding and parsed.has_cuda_graphs:
         packed = sum(graph.packed > 0 for graph in graphs)
         report.cuda_graphs = f"{len(graphs) - packed} of the model's {len(graphs)} graphs can run under one"
         report.cuda_graphs += ", since a graph that skips padding has other sizes on every call" * (packed > 0)

@@ -13,11 +13,13 @@ class Options:
     skip_padding: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_cuda_graphs(self) -> bool:
+        return bool(self.inductor.get("triton.cudagraphs"))
+
     def for_a_feeder(self) -> "Options":
         """For a graph whose results other graphs read. They may read padded rows, and after its next replay."""
-        inductor = (
-            self.inductor | {"triton.cudagraphs": False} if self.inductor.get("triton.cudagraphs") else self.inductor
-        )
+        inductor = self.inductor | {"triton.cudagraphs": False} if self.has_cuda_graphs else self.inductor
         return replace(self, skip_padding=False, inductor=inductor)
 
     @staticmethod

@@ -32,11 +32,13 @@ class Report:
     cuda_graphs: str = ""  # what runs under one, where the mode asks for them
     graph_breaks: int = 0  # how many lines of source break the graph
     first_break: str = ""  # file:line
+    too_small_to_pack: bool = False  # under skip_padding, a graph runs padded and then zeroes its padded outputs
 
     def add(self, other: "Report") -> None:
         self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}
         self.skipped += other.skipped
         self.packed += other.packed
+        self.too_small_to_pack |= other.too_small_to_pack
 
     def why_nothing_fused(self) -> str:
         """Empty if something was, or if the rewrite failed, which has a warning of its own."""
@@ -56,6 +58,8 @@ class Report:
             lines.append(
                 f"skip_padding: {self.packed} attentions, and the per-token ops around them, run on packed rows"
             )
+        if self.too_small_to_pack:
+            lines.append("skip_padding: a batch of this size is faster padded, so its padded outputs are only zeroed")
         if self.cuda_graphs:
             lines.append(f"CUDA graphs: {self.cuda_graphs}")
         # Every layer of a model misses for the same reason, so each reason is shown once, at its first place.

@@ -85,7 +85,7 @@ def run(copy: Retraced | Exported, options: Options) -> Report:
     for module in copy.modules:
         _join(module, JOINS, options)
     if options.skip_padding:
-        _skip_padding(copy, report)
+        _skip_padding(copy, options, report)
     for module in copy.modules:
         _join(module, LATE_JOINS, options)
         finish(module.graph, options.families)
@@ -131,7 +131,7 @@ def _join(module: GraphModule, joins: list[Join], options: Options) -> None:
     refresh_aliases(module.graph)
 
 
-def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
+def _skip_padding(copy: Retraced | Exported, options: Options, report: Report) -> None:
     graph = copy.modules[0].graph
     try:
         require(
@@ -141,7 +141,8 @@ def _skip_padding(copy: Retraced | Exported, report: Report) -> None:
         )
         require(not copy.checkpoints, "its layers are checkpointed", "turn gradient checkpointing off")
         with Edit(Editor(graph)) as edit:
-            report.packed = skip_padding(edit, graph)
+            report.packed = skip_padding(edit, graph, options.has_cuda_graphs)
+        report.too_small_to_pack = not report.packed
         refresh_aliases(graph)
     except Refusal as refusal:
         report.skipped.append(near_miss(PADDING, refusal))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops import patterns
+from fusedops.patterns.padding import pack
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -37,6 +38,12 @@ def default_precision():
         yield
     torch.backends.cuda.matmul.allow_tf32 = False  # torch keeps an older and a newer setting, which must agree
     torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture(autouse=True)
+def packs_any_batch(monkeypatch):
+    """On a GPU the tests' batches are all too small to gain by packing, which would then go untested."""
+    monkeypatch.setattr(pack, "least_tokens", lambda *_: 0)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def compare(model: Any, batch: dict[str, Tensor], dtype: torch.dtype) -> tuple[d
     with progress("Finding what to fuse"):
         report = explain(model, **batch, options=SKIP_PADDING)
     runs = {"eager": model} | {backend: torch.compile(model, backend=backend) for backend in ("inductor", "fusedops")}
-    if report.packed:
+    if report.packed or report.too_small_to_pack:
         runs["skip_padding"] = torch.compile(model, backend="fusedops", options=SKIP_PADDING)
     errors = {"eager": measure.relative_error(model(**batch)[0][real], exact)}
     for name in list(runs)[1:]:

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.attention.calls import AttentionCall, PackedPlanCall
 from fusedops.patterns.graph.edit import Edit
+from fusedops.patterns.graph.guards import assumed
 from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_written, value
 from fusedops.patterns.graph.writes import has_dropout
 from fusedops.patterns.padding.axes import REGROUPINGS, Axes, has_tensors, row_arguments, sole_piece
@@ -17,21 +18,33 @@ from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs
 from fusedops.patterns.padding.mask import attention_at, band_under_finite_fills, find_padding, planned_mask
 from fusedops.patterns.padding.reach import Reach
 from fusedops.patterns.padding.rows import KeptRows
+from fusedops.patterns.padding.worth import least_tokens
 
 
-def skip_padding(edit: Edit, graph: Graph) -> int:
-    """Returns how many attentions now run on packed rows. The graph is as it was if this refuses."""
+def skip_padding(edit: Edit, graph: Graph, has_cuda_graphs: bool) -> int:
+    """Returns how many attentions now run on packed rows: none, if the batch is too small to gain by it.
+
+    Either way the outputs hold the same zeros. The graph is as it was if this refuses.
+    """
     masks = find_padding(graph)
     band, mask = band_under_finite_fills(masks), next(iter(masks.values()))
     reach = Reach(edit, mask.batch, mask.flags, masks.keys())
     reach.follow(graph)
 
-    packer = Packer(edit, reach, KeptRows(edit, reach.needs, band))
+    least = least_tokens(reach, has_cuda_graphs)
+    is_small = mask.batch.samples * mask.batch.length < least
+    # Dynamic sizes are left to the op, which spares a second compile, unless a CUDA graph is at stake.
+    if has_cuda_graphs and least and isinstance(is_small, torch.SymBool):
+        is_small = assumed(is_small)
+    packs = is_small is not True
+    packer = Packer(edit, reach, KeptRows(edit, reach.needs, band, 0 if is_small is False else least), packs)
     changes = []
     for node in sorted([*reach.packed, *reach.readers]):
         edit.move_to(node)
         if node in reach.packed:
-            packer.twin(node, reach.packed[node])
+            packer.twin(node, reach.packed[node])  # which also finds the hidden states before the first attention
+        elif not packs and node.op != "output":
+            continue
         elif takes_loss(node, reach):
             logits, target = (arguments(node)[name] for name in ("self", "target"))
             changes += [(node, logits, packer.twin(logits, (-2,))), (node, target, packer.twin(target, (-1,)))]
@@ -42,11 +55,13 @@ def skip_padding(edit: Edit, graph: Graph) -> int:
     for reader, old, new in changes:
         reader.replace_input_with(old, new)
     edit.erase_unused()
-    return len(masks)
+    return len(masks) if packs else 0
 
 
 class Packer:
-    def __init__(self, edit: Edit, reach: Reach, rows: KeptRows) -> None:
+    def __init__(self, edit: Edit, reach: Reach, rows: KeptRows, packs: bool) -> None:
+        """Unless it `packs`, `padded` reads no twin."""
+        self.packs = packs
         self.edit, self.reach, self.rows, self.padding = edit, reach, rows, reach.padding
         self.twins: dict[tuple[Node, Axes], Node] = {}
         self.axes: dict[Node, set[Axes]] = defaultdict(set)  # of the nodes that are computed on packed rows
@@ -92,10 +107,11 @@ class Packer:
         if node in self.reach.packed or (is_returned and node in self.states and len(self.axes[node]) == 1):
             if node not in self.spread:
                 axes = self.reach.packed.get(node) or min(self.axes[node])
-                spread = self.rows.spread(self.twin(node, axes), axes, self.reach.fills.get(node, 0))
+                fill, rows = self.reach.fills.get(node, 0), self.rows
+                spread = rows.spread(self.twin(node, axes), axes, fill) if self.packs else rows.zeroed(node, axes, fill)
                 self.spread[node] = self.edit.laid_out_like(node, spread)
             return self.spread[node]
-        if is_returned and self.reach.is_end_of_cache(node) and first(node) not in self.reach.packed:
+        if is_returned and self.reach.is_end_of_cache(node) and not (self.packs and first(node) in self.reach.packed):
             return self.edit.emit_on(node, self.padded(first(node), reader))
         return node
 

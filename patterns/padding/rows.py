@@ -7,7 +7,6 @@ the same on both.
 import operator
 from typing import Any
 
-import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 
@@ -20,8 +19,12 @@ from fusedops.patterns.padding.needs import Needs
 
 
 class KeptRows:
-    def __init__(self, edit: Edit, needs: Needs, band: Band | None) -> None:
-        """Under a finite fill, a query with no real key in `band` reads all of its sample, which is then kept whole."""
+    def __init__(self, edit: Edit, needs: Needs, band: Band | None, least_tokens: int) -> None:
+        """Under a finite fill, a query with no real key in `band` reads all of its sample, which is then kept whole.
+
+        A batch of fewer than `least_tokens` computes all of its rows, and shows only those that are `kept`.
+        """
+        self.least_tokens = least_tokens
         self.edit, emit = edit, edit.emit
         self.samples, self.length = sizes = [needs.samples, needs.length]
         places = emit(aten.arange.default, self.length, device=needs.device)
@@ -43,7 +46,7 @@ class KeptRows:
             shown = emit(aten.logical_and.default, shown, right)
         self.skipped = emit(aten.logical_not.default, self.kept)
         self.hidden = self.skipped if shown is self.kept else emit(aten.logical_not.default, shown)
-        self._number(self.kept, places)
+        self._number()
 
     def _either(self, a: Node, b: Node) -> Node:
         return self.edit.emit(aten.logical_or.default, a, b)
@@ -70,27 +73,14 @@ class KeptRows:
             else emit(aten.gt.Tensor, to_the_end, count_before(lowest))
         )
 
-    def _number(self, kept: Node, places: Node) -> None:
-        """Numbers the kept rows. A skipped token gets the number of the last kept one: a sample's first is kept."""
-        emit, tokens = self.edit.emit, self.edit.size_op(operator.mul, self.samples, self.length)
-        within = emit(aten.cumsum.default, kept, 1)
-        ends = emit(aten.cumsum.default, emit(aten.select.int, within, 1, -1), 0)
-        offsets = emit(aten.constant_pad_nd.default, ends, [1, 0])
-        starts = emit(aten.unsqueeze.default, emit(aten.slice.Tensor, offsets, 0, 0, -1), 1)
-        self.slots = emit(aten.sub.Tensor, emit(aten.add.Tensor, within, starts), 1)
-        self.offsets = emit(aten.to.dtype, offsets, torch.int32)
-
-        # The skipped tokens are all sent to one spare slot at the end.
-        targets = emit(aten.flatten.using_ints, emit(aten.masked_fill.Scalar, self.slots, self.skipped, -1))
-        numbers = emit(aten.arange.default, tokens, device=value(places).device)
-        table = emit(aten.index_put.default, emit(aten.constant_pad_nd.default, numbers, [0, 1]), [targets], numbers)
-        positions, count = emit(aten.remainder.Scalar, table, self.length), emit(aten.slice.Tensor, self.offsets, 0, -1)
-        cut = KeptRowsCall(rows=table, positions=positions, count=count).emit(self.edit)
-        results = cut.meta["val"]
-        cut.meta["unbacked_bindings"] = compute_unbacked_bindings(results[0].fake_mode.shape_env, results)
-        self.rows, self.positions = self.edit.item(cut, 0), self.edit.item(cut, 1)
-        self.count = emit(aten.sym_size.int, self.rows, 0)
-        self.sample_of = emit(aten.div.Scalar_mode, self.rows, self.length, rounding_mode="floor")
+    def _number(self) -> None:
+        """A skipped token's slot is the last kept one's: a sample's first is kept."""
+        emit, numbered = self.edit.emit, KeptRowsCall(kept=self.kept, least_tokens=self.least_tokens).emit(self.edit)
+        results = numbered.meta["val"]
+        numbered.meta["unbacked_bindings"] = compute_unbacked_bindings(results[0].fake_mode.shape_env, results)
+        self.sample_of, self.positions, self.slots, self.offsets = (self.edit.item(numbered, i) for i in range(4))
+        self.count = emit(aten.sym_size.int, self.sample_of, 0)
+        self.rows = emit(aten.add.Tensor, emit(aten.mul.Tensor, self.sample_of, self.length), self.positions)
 
     def twin_shape(self, node: Node, axes: Axes) -> list[Any]:
         sizes = list(shape_of(node))
@@ -127,8 +117,16 @@ class KeptRows:
             padded = emit(aten.index_put.default, padded, [self.sample_of, self.positions], rows)
         else:
             padded = emit(aten.index.Tensor, rows, [self.slots])
-        if fill is not None and not (self.edit.trains and self.hidden is self.skipped):
+        if fill is not None and not (self.edit.trains and self.hidden is self.skipped and not self.least_tokens):
             sizes = [self.samples, self.length, *[1] * (value(rows).dim() - 1)]
             padded = emit(aten.masked_fill.Scalar, padded, emit(aten.reshape.default, self.hidden, sizes), fill)
         padded = padded if len(axes) == 2 else emit(aten.flatten.using_ints, padded, 0, 1)
         return emit(aten.movedim.intlist, padded, list(range(len(axes))), list(axes))
+
+    def zeroed(self, node: Node, axes: Axes, fill: float) -> Node:
+        """What `spread` would give, from a tensor that was computed with its padding."""
+        emit = self.edit.emit
+        sizes = [self.samples, self.length] if len(axes) == 2 else [-1]
+        hidden = emit(aten.reshape.default, self.hidden, sizes + [1] * (len(shape_of(node)) - len(axes)))
+        hidden = emit(aten.movedim.intlist, hidden, list(range(len(axes))), list(axes))
+        return emit(aten.masked_fill.Scalar, node, hidden, fill)

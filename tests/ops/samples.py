@@ -84,6 +84,7 @@ def samples(device, dtype=torch.float16):
         "_linear_cross_entropy": loss | row_loss | {"x": make(15, 64), "row_weights": make(15).float(), "for_x": True},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,
+        "_attention_kept_rows": {"kept": mask[0, 0, :5]},
         "_attention_rows": {"rows": packing["positions"] * 2, "positions": packing["positions"], "count": ends[-1:]},
         "_packed_attention_plan": packing | {"mask": mask},
         "_packed_attention": packed | packing | unplanned | {"bias": make(4, 50, 50), "second_bias": None},

@@ -40,14 +40,16 @@ def main():
                 for rows, longest in [(packed[:160], 131), (packed, 131), (packed, 1000)]:  # each size of tile
                     fusedops.attention_varlen(rows, rows, rows, query_ends, key_ends, longest, longest)
             fusedops.attention(q[:, :, :29], k[:, :, :31], k[:, :, :31], mask[:, :, :29, :31])
+            fusedops.attention(q[:, :, :70], k[:, :, :93], k[:, :, :93], mask[:, :, :70, :93])
             backward(fusedops.attention, q, k, k, mask, causal=True, dropout_p=0.1)
             backward(fusedops.attention, q, k, k, make(131, 203))
             for query_ends, key_ends in [(ends, ends), (ends, bad), (bad, ends)]:
                 backward(fusedops.attention_varlen, packed, packed, packed, query_ends, key_ends, 1000, 1000)
             backward(fusedops.attention_varlen, packed, packed, packed, bad, ends, 131, 131)
+    ops._attention_kept_rows(make(3, 701) > 0)
     for keys in (1500, 9000):
         fusedops.attention(make(1, 7, 1, 40), make(1, 1, keys, 40), make(1, 1, keys, 40))
-    many = make(50, 3, 200, 64)
+    many = make(70, 3, 200, 64)
     fusedops.attention(many, many, many)
     fusedops.attention(many, many, many, causal=True)
     fusedops.attention(*3 * [many[:, :, :150]], bias=make(150, 150))
@@ -80,6 +82,7 @@ def main():
         ops._sibling_linear(x, weight, make(columns), weight[: 40 + columns % 8], None)
         ops._linear_add_norm(x, weight, None, make(rows, columns), make(columns), None, 1e-5, True)
         ops._linear_forward(x, weight, make(columns), "gelu", None, None, None)
+    fusedops.linear(make(70, depth + 1472), make(136, depth + 1472), make(136))  # its depth is split
     for rows, dim in [(70, 64), (2200, 128)]:
         x, weight, table = make(1, rows, depth), make(16 * dim + 40, depth), make(1, rows, dim // 2)
         ops._linear_rotary(x, weight, *[None] * 5, table, table, 13, 3, make(dim), make(dim))

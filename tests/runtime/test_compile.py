@@ -17,6 +17,7 @@ KERNELS = [
     "attention_merge",
     "attention_backward_prepare",
     "attention_backward_hopper",
+    "attention_kept_rows",
     "attention_backward_finish",
     "attention_backward_ampere",
     "norm",

@@ -5,6 +5,7 @@
 namespace fusedops::cuda {
 
 constexpr Kernel kPlan = {"attention/plan.cuh", "fusedops_attention_plan"};
+constexpr Kernel kKeptRows = {"attention/kept_rows.cuh", "fusedops_attention_kept_rows"};
 
 Variant plan_variant(const MaskPlanProblem& problem) {
   const Index* strides = problem.mask.strides;
@@ -26,6 +27,13 @@ void plan_mask(const MaskPlanProblem& problem, const Stream& stream) {
                   odd.keys = 1;
                   return std::vector{plan_variant(even), plan_variant(odd)};
                 });
+}
+
+Variant kept_rows_variant() { return {kKeptRows, kWarpSize * kWarpSize, 0, {}}; }
+
+void number_kept_rows(const KeptRowsProblem& problem, const Stream& stream) {
+  const Variant variant = kept_rows_variant();
+  stream.launch(variant, lesser(ceil_div(problem.tokens, variant.threads), stream.card().sms), problem);
 }
 
 }  // namespace fusedops::cuda

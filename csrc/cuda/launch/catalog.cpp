@@ -100,6 +100,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 256, false, packed);
   add(narrow, 64, true, dropping);
   if (card.has_wgmma()) catalog.push_back({counter_variant(), true});
+  catalog.push_back({kept_rows_variant(), true});
 
   add_backward(narrow, 64, true, planned);
   add_backward(kHalf, 128, true, plain);

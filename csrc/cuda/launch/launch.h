@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/attention.h"
+#include "common/kept_rows.h"
 #include "common/linear.h"
 #include "common/loss.h"
 #include "common/norm.h"
@@ -35,6 +36,9 @@ void decode(const AttentionProblem& problem, const Stream& stream, const Workspa
 
 Variant plan_variant(const MaskPlanProblem& problem);
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream);
+
+Variant kept_rows_variant();
+void number_kept_rows(const KeptRowsProblem& problem, const Stream& stream);
 
 Variant norm_variant(const NormProblem& problem, const Card& card);
 void norm(const NormProblem& problem, const Stream& stream);

@@ -147,15 +147,15 @@ class PackedPlanCall(Call, op="_packed_attention_plan"):
         return _empty_plan(self.mask, self.mask.shape[3 if has_band else 2])
 
 
-class KeptRowsCall(Call, op="_attention_rows"):
-    """Cuts two tables to their first `count` entries. On a GPU this waits for the stream."""
+class KeptRowsCall(Call, op="_attention_kept_rows"):
+    """Gives each kept row's sample and position, each token's row, and `offsets`. A GPU makes the host wait."""
 
-    rows: Operand
-    positions: Operand
-    count: Operand
+    kept: Operand
+    least_tokens: int = 0  # with fewer, all are kept and there is no wait
 
     lowering = Lowering.NO_CUDA_GRAPH
 
-    def fake(self) -> tuple[Tensor, Tensor]:
-        count = new_dynamic_size()
-        return self.rows.new_empty(count), self.rows.new_empty(count)
+    def fake(self) -> tuple[Tensor, ...]:
+        count, new = new_dynamic_size(), self.kept.new_empty
+        tables = (new(shape, dtype=torch.int64) for shape in (count, count, self.kept.shape))
+        return *tables, new(self.kept.shape[0] + 1, dtype=torch.int32)

@@ -1,7 +1,8 @@
-"""Ops that only stored programs call. They are adapters, in csrc/ops/attention_adapters.cpp, and gain no arguments."""
+"""Ops that only stored programs call. They gain no arguments. Most are adapters, in csrc/ops/attention_adapters.cpp."""
 
 from torch import Tensor
 
+from fusedops.internals.dispatch import new_dynamic_size
 from fusedops.ops.attention.calls import AttentionBackwardCall, AttentionCall
 from fusedops.ops.call import Call, Operand
 from fusedops.ops.traits import Lowering
@@ -73,3 +74,17 @@ class BackwardCall(Training, op="_attention_backward"):
 
     def fake(self) -> tuple[Tensor, ...]:
         return self.to(AttentionBackwardCall, RENAMED).fake()
+
+
+class CutRowsCall(Call, op="_attention_rows"):
+    """Cuts two tables to their first `count` entries. On a GPU this waits for the stream."""
+
+    rows: Operand
+    positions: Operand
+    count: Operand
+
+    lowering = Lowering.NO_CUDA_GRAPH
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        count = new_dynamic_size()
+        return self.rows.new_empty(count), self.rows.new_empty(count)
