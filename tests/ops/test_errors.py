@@ -114,7 +114,7 @@ def test_storage_that_was_cut_short():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "_attention_plan"])
+@pytest.mark.parametrize("name", [name for name in NAMES if len(tensor_names(samples("cpu")[name])) > 1])
 def test_tensors_on_different_devices(name):
     sample = samples("cuda")[name]
     for key in tensor_names(sample):

@@ -102,4 +102,5 @@ def test_a_diffusion_pipeline(device, reports):
     expected = [paint(2), paint(3)]
     fusedops.optimize(pipeline, skip_padding=True)
     torch.testing.assert_close([paint(2), paint(3)], expected, atol=1e-3, rtol=1e-3)
-    assert attentions(reports) == [LAYERS, 2 * LAYERS, 1] and not any(report.packed for report in reports)
+    again = [2 * LAYERS] * (torch.__version__ < "2.13")  # there the denoiser's `repeat_interleave` fixes the batch
+    assert attentions(reports) == [LAYERS, 2 * LAYERS, 1, *again] and not any(report.packed for report in reports)
