@@ -41,9 +41,12 @@ class AllocationError : public py::builtin_exception {
   ops::FailedAllocation failed_;
 };
 
+Dtype dtype_named(const std::string& name) {
+  return name == "float32" ? Dtype::kFloat32 : name == "float16" ? Dtype::kFloat16 : Dtype::kBFloat16;
+}
+
 void add_limits(py::module_& module) {
   module.attr("MAX_HEAD_SIZE") = kMaxHeadDim;
-  module.attr("GPU_HEAD_STEP") = kGpuHeadStep;
   module.attr("MIN_SOFTCAP") = kMinSoftcap;
   module.attr("MAX_SOFTCAP") = kMaxSoftcap;
   module.attr("MAX_DECODE_QUERIES") = DecodeParams::kMaxQueries;
@@ -106,11 +109,10 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("arch", &Card::arch)
       .def_readonly("sms", &Card::sms)
       .def_readonly("shared_bytes", &Card::shared_bytes)
-      .def("attention_obstacle", [](const Card& card, const std::string& dtype) {
-        return attention_obstacle(dtype == "float32"   ? Dtype::kFloat32
-                                  : dtype == "float16" ? Dtype::kFloat16
-                                                       : Dtype::kBFloat16,
-                                  card);
+      .def("attention_obstacle",
+           [](const Card& card, const std::string& dtype) { return attention_obstacle(dtype_named(dtype), card); })
+      .def("attention_backward_fits", [](const Card& card, const std::string& dtype, int head_dim, int value_dim) {
+        return attention_backward_fits(dtype_named(dtype), head_dim, value_dim, card);
       });
 
   py::class_<CatalogEntry>(module, "Variant")

@@ -4,7 +4,6 @@ source_digest: str
 
 # The kernels' limits. csrc/native.cpp names the constant behind each.
 MAX_HEAD_SIZE: int
-GPU_HEAD_STEP: int
 MIN_SOFTCAP: float
 MAX_SOFTCAP: float
 MAX_DECODE_QUERIES: int
@@ -50,6 +49,7 @@ class Card:
     def of_device(index: int, /) -> Card: ...
     @staticmethod
     def typical(capability: int, /) -> Card: ...
+    def attention_backward_fits(self, dtype: str, head_size: int, value_size: int, /) -> bool: ...
     def attention_obstacle(self, dtype: str, /) -> str | None: ...
 
 class Variant:

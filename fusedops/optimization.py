@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from fusedops.hf import parts
+from fusedops import discovery
 from fusedops.options import Options
 
 Model = TypeVar("Model")
@@ -15,7 +15,7 @@ def optimize(model: Model, /, **options: Any) -> Model:
     """
     from fusedops.part import Part  # it imports Inductor, which takes seconds
 
-    found, parsed = parts.find(model, "optimize"), Options.parse(options)
+    found, parsed = discovery.find(model, "optimize"), Options.parse(options)
     for module, feeds_another in found.items():
         wanted = parsed.for_a_feeder() if feeds_another else parsed
         if part := Part.of(module):
@@ -23,7 +23,7 @@ def optimize(model: Model, /, **options: Any) -> Model:
                 continue
             part.remove()
         Part(module, wanted).install()
-    if any(map(parts.generates, found)):
+    if any(map(discovery.generates, found)):
         from fusedops.hf.generation import take_over_decoding  # it imports transformers
 
         take_over_decoding()
@@ -34,7 +34,7 @@ def restore(model: Model, /) -> Model:
     """Undoes `optimize` for the model and all that it holds, frees what `generate()` kept, and returns the model."""
     from fusedops.part import Part
 
-    for root in parts.roots(model, "restore"):
+    for root in discovery.roots(model, "restore"):
         for module in root.modules():
             if part := Part.of(module):
                 part.remove()

@@ -11,9 +11,11 @@ from fusedops.internals.inductor import MULTIPLE, CallFunctionVarArgs, Match, Pa
 from fusedops.ops.norm.calls import AddNormCall, NormCall
 from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
 from fusedops.options import Options
+from fusedops.patterns.attention import flex
 from fusedops.patterns.attention import match as attention
 from fusedops.patterns.attention.leftovers import unfused_attention
 from fusedops.patterns.capture.exported import Exported
+from fusedops.patterns.capture.flex import forget_spellings
 from fusedops.patterns.capture.retrace import Retraced
 from fusedops.patterns.graph.canonical import canonicalise
 from fusedops.patterns.graph.edit import Edit, Editor
@@ -36,7 +38,7 @@ Pattern = Callable[[Edit, Node], None]
 
 # Each pattern starts from one op, its anchor. Attention goes first, so that rotary can swallow the casts it leaves.
 PATTERNS: dict[str, Mapping[Any, Pattern]] = {
-    "attention": attention.PATTERNS,
+    "attention": {**attention.PATTERNS, **flex.PATTERNS},
     "rotary": rotary.PATTERNS,
     "norm": norm.PATTERNS,
     "linear": {**linear.PATTERNS, **loss.PATTERNS},
@@ -119,6 +121,7 @@ def _match(module: GraphModule, options: Options) -> Report:
             matcher.apply(module)
             if family in LEFTOVERS:
                 report.skipped += [near_miss(family, each) for each in LEFTOVERS[family](module.graph, reported)]
+    forget_spellings(module.graph)
     refresh_aliases(module.graph)
     return report
 

@@ -17,7 +17,7 @@ import torch
 import transformers as hf
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from sweep import decoding, page, trial
+from sweep import decoding, page, registered, trial
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 SECONDS, MEMORY_BYTES = 120, 10 << 30  # for each architecture
@@ -46,8 +46,10 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write each outcome to this file, one a line")
     parser.add_argument("--generate", action="store_true", help="compare generate() under optimize, and write no page")
+    parser.add_argument("--registered", action="store_true", help='the same for attn_implementation="fusedops"')
     arguments = parser.parse_args()
     run, names = (decoding.run, decoding.ARCHITECTURES) if arguments.generate else (trial.run, MODEL_MAPPING_NAMES)
+    run = registered.run if arguments.registered else run
 
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
@@ -59,12 +61,12 @@ def main() -> int:
     with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
         for outcome in pool.imap_unordered(partial(_limited, run), arguments.names or names):
             outcomes.append(outcome)
-            summary = outcome.note if arguments.generate else page.summary(outcome)
+            summary = page.summary(outcome) if run is trial.run else outcome.note
             print(f"{outcome.architecture}: {outcome.status}", summary, flush=True)
             if arguments.json:
                 with arguments.json.open("a") as file:
                     print(json.dumps(asdict(outcome)), file=file)
-    if not arguments.names and not arguments.generate:
+    if not arguments.names and run is trial.run:
         PAGE.write_text(page.write(outcomes), encoding="utf-8")
     return any(outcome.status in ("wrong", "failed") for outcome in outcomes)
 

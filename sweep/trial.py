@@ -40,19 +40,19 @@ def tensors_in(result: Any) -> Iterator[Tensor]:
         yield from tensors_in(vars(result))
 
 
-def _seeded(model: Callable[..., Any], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def seeded(model: Callable[..., Any], inputs: Mapping[str, Tensor]) -> list[Tensor]:
     torch.manual_seed(0)
     return [x for x in tensors_in(model(**inputs)) if x.is_floating_point() and x.numel()]
 
 
-def _runnable(architecture: str) -> tuple[Any, dict[str, Tensor], list[Tensor]]:
+def runnable(architecture: str) -> tuple[Any, dict[str, Tensor], list[Tensor]]:
     problems: list[Exception] = []
     for config in tiny.configs(architecture):
         try:
             model = tiny.build(config())
             for inputs in tiny.input_sets(model):
                 try:
-                    return model, inputs, _seeded(model, inputs)
+                    return model, inputs, seeded(model, inputs)
                 except Exception as error:
                     problems.append(error)
         except Exception as error:
@@ -90,7 +90,7 @@ def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 def run(architecture: str) -> Outcome:
     torch.manual_seed(0)
     try:
-        model, inputs, expected = _runnable(architecture)
+        model, inputs, expected = runnable(architecture)
     except Exception as error:
         return Outcome(architecture, "not built", first_line(error))
 
@@ -104,7 +104,7 @@ def run(architecture: str) -> Outcome:
     torch.compiler.reset()
     try:
         compiled = torch.compile(model, backend=rewritten)
-        actual = _seeded(compiled, inputs)
+        actual = seeded(compiled, inputs)
         fused, misses = dict(report.fused), Counter(f"{miss.family}: {miss.reason}" for miss in report.skipped)
         left = _attention_left(compiled, inputs)
         worst = worst_error(actual, expected)
@@ -117,7 +117,7 @@ def run(architecture: str) -> Outcome:
         return Outcome(architecture, "failed", first_line(error))
     if worst > TOLERANCE:  # some models take another path whenever they are traced
         torch.compiler.reset()
-        if worst_error(_seeded(torch.compile(model, backend="eager"), inputs), actual) <= TOLERANCE:
+        if worst_error(seeded(torch.compile(model, backend="eager"), inputs), actual) <= TOLERANCE:
             return Outcome(architecture, "stock fails", "tracing alone changes its result")
     if any(FAILURE in miss for miss in misses):
         return Outcome(architecture, "failed", "", fused, left, dict(misses), worst)

@@ -17,7 +17,20 @@ ACTIVATIONS = {
 
 
 def attention(
-    q, k, v, mask=None, scale=None, causal=False, window_left=-1, window_right=-1, softcap=0.0, bias=None, factors=1
+    q,
+    k,
+    v,
+    mask=None,
+    scale=None,
+    causal=False,
+    window_left=-1,
+    window_right=-1,
+    softcap=0.0,
+    bias=None,
+    factors=1,
+    sinks=None,
+    return_lse=False,
+    alibi_slopes=None,
 ):
     """`factors` multiply the weights, as dropout does."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -31,23 +44,51 @@ def attention(
 
     queries, keys = scores.shape[-2:]
     ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[..., None, None] * ahead.abs()
     right = 0 if causal else window_right
     if window_left >= 0:
         scores = scores.masked_fill(ahead < -window_left, -math.inf)
     if right >= 0:
         scores = scores.masked_fill(ahead > right, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
     empty = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0) * factors
-    return weights.to(v.dtype) @ v
+    scores = scores.masked_fill(empty, 0)
+    out = (scores.softmax(-1).masked_fill(empty, 0)[..., :keys] * factors).to(v.dtype) @ v
+    if not return_lse:
+        return out
+    lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
+    return out, lse.masked_fill(empty[..., 0], -math.inf)
 
 
-def attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
-    out = torch.zeros_like(q)
-    spans = [[slice(*ends) for ends in itertools.pairwise(at.tolist())] for at in (cu_seqlens_q, cu_seqlens_k)]
-    for queries, keys in zip(*spans, strict=True):
-        heads_first = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
-        out[queries] = attention(*heads_first, **options)[0].transpose(0, 1)
-    return out
+def attention_varlen(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    seqused_k=None,
+    block_table=None,
+    return_lse=False,
+    alibi_slopes=None,
+    **options,
+):
+    out = q.new_zeros(*q.shape[:2], v.shape[-1])
+    lse = q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+    for index, ends in enumerate(itertools.pairwise(cu_seqlens_q.tolist())):
+        queries, used = slice(*ends), None if seqused_k is None else int(seqused_k[index])
+        if block_table is None:
+            own = [x[slice(*cu_seqlens_k[index : index + 2].tolist())] for x in (k, v)]
+        else:
+            own = [x[block_table[index, : -(-used // x.shape[1])]].flatten(0, 1) for x in (k, v)]
+        heads_first = (x.transpose(0, 1)[None] for x in (q[queries], own[0][:used], own[1][:used]))
+        slopes = alibi_slopes[index] if alibi_slopes is not None and alibi_slopes.dim() == 2 else alibi_slopes
+        rows, sums = attention(*heads_first, return_lse=True, alibi_slopes=slopes, **options)
+        out[queries], lse[:, queries] = rows[0].transpose(0, 1), sums[0]
+    return (out, lse) if return_lse else out
 
 
 def rms_norm(x, weight, bias=None, eps=1e-6, centered=False):

@@ -1,6 +1,7 @@
 """Random inputs, and the awkward layouts that they can have."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -37,6 +38,23 @@ LAYOUTS = {
 
 def offsets(lengths, device):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def paged(lengths, page_size, shapes, device, dtype, spare_pages=1):
+    """A pool for each shape of a token, and a table. Pages are shuffled, and all that is unused holds NaN or -1."""
+    counts = [-(-length // page_size) for length in lengths]
+    order = torch.randperm(sum(counts) + 2)
+    table = torch.full((len(lengths), max(counts, default=0) + spare_pages), -1, dtype=torch.int32)
+    used = torch.zeros(len(order), page_size, dtype=torch.bool)
+    for row, length, pages in zip(table, lengths, order.split([*counts, 2]), strict=False):
+        row[: len(pages)] = pages
+        used[pages] = torch.arange(len(pages) * page_size).view(-1, page_size) < length
+    pools = (random(*used.shape, *shape, device=device, dtype=dtype) for shape in shapes)
+    return *(pool.masked_fill(~used.to(device)[..., None, None], math.nan) for pool in pools), table.to(device)
 
 
 def runs_attention(device, dtype):

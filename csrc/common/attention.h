@@ -2,11 +2,11 @@
 
 #include "common/dropout.h"
 #include "common/mask_plan.h"
-#include "common/types.h"
+#include "common/pages.h"
 
 namespace fusedops {
 
-constexpr int kMaxHeadDim = 256, kGpuHeadStep = 8;
+constexpr int kMaxHeadDim = 512, kGpuHeadStep = 8;
 constexpr double kMinSoftcap = 1e-20, kMaxSoftcap = 1e20;
 constexpr int kMaxTokens = 1 << 29;  // so that a position plus two offsets fits an int
 
@@ -19,12 +19,19 @@ struct Sequence {
 struct AttentionProblem {
   // [batch, heads, tokens, dim] with a dense last axis. Packed sequences share one sample, with a batch stride of zero.
   Strided q, k, v, out;
-  int batch, heads, kv_heads, queries, keys, head_dim;
+  int batch, heads, kv_heads, queries, keys;
+  int head_dim, value_dim;  // of q and k, and of v and out
 
   // `batch + 1` offsets into the packed tokens, or null.
   const int* query_offsets;
   const int* key_offsets;
-  int longest;  // the caller's bound on a packed sequence, which only chooses the tile
+  int longest;          // the caller's bound on a packed sequence, which only chooses the tile
+  int longest_queries;  // and on its queries
+
+  // If not null, only the first so many of each packed sequence's keys count. A transposed problem has queries'
+  // instead.
+  const int *used_keys, *used_queries;
+  Pages pages;  // these need `used_keys`. There are then no key offsets, and `keys` is only an estimate.
 
   // Packed rows that came from a padded batch of this length. The plan then has a matrix for each sequence, over its
   // packed rows, while the biases keep the padded shape and are read at each row's own position.
@@ -35,9 +42,12 @@ struct AttentionProblem {
   int band_low, band_high;
   MaskPlan plan;  // `bits` is null without a boolean mask
 
-  // score = softcap * tanh(scale * q.k / softcap) + biases[0] + biases[1]; a softcap of zero is none.
+  // score = softcap * tanh(scale * q.k / softcap) + biases[0] + biases[1] - alibi * |j - (i + keys - queries)|
+  // A softcap of zero is none.
   float scale, softcap;
   Strided biases[2];  // [batch, heads, queries, keys]
+  Strided alibi;      // [batch, heads, 1, 1] in fp32
+  Strided sinks;      // [1, heads, 1, 1]: one more score in each row, whose value is zero
 
   // What a query that sees no key gives, as [batch, kv_heads, 1, dim] in fp32. Without it, zeros.
   Strided empty_rows;
@@ -47,14 +57,19 @@ struct AttentionProblem {
   // For a backward pass, each query's log-sum-exp as [batch, heads, queries, 2] in fp32. It is held as two terms, the
   // largest score and the rest, since beside a mask's fill of -3e38 the rest would be rounded away.
   Strided log_sums;
+  Strided lse;  // for the caller, their sum as [batch, heads, queries, 1]
 
   FUSEDOPS_INLINE constexpr bool trains() const { return dropout.is_on() || log_sums.dtype != Dtype::kNone; }
 
   FUSEDOPS_INLINE constexpr bool is_packed() const { return query_offsets != nullptr; }
+  FUSEDOPS_INLINE constexpr bool is_paged() const { return pages.table != nullptr; }
+  FUSEDOPS_INLINE constexpr int widest_dim() const { return greater(head_dim, value_dim); }
 
   // A few new queries before a longer run of keys, as in a step of decoding.
   FUSEDOPS_INLINE constexpr bool decodes(int most_queries) const {
-    return !is_packed() && !trains() && queries <= most_queries && queries < keys;
+    if (trains()) return false;
+    if (is_packed()) return used_keys != nullptr && batch > 0 && longest_queries > 0 && longest_queries <= most_queries;
+    return queries <= most_queries && queries < keys;
   }
 
   // Packed rows past the last offset form one more sequence, which has no keys.
@@ -69,9 +84,13 @@ struct AttentionProblem {
     if (!is_packed()) return whole();
     const int first_query = first_query_of(index);
     if (index == batch) return {first_query, queries - first_query, 0, 0};
+    int own_queries = clamped(first_query_of(index + 1) - first_query, 0, padded_length);
+    if (used_queries != nullptr) own_queries = clamped(used_queries[index], 0, own_queries);
+    if (is_paged()) return {first_query, own_queries, 0, clamped(used_keys[index], 0, pages.capacity())};
     const int first_key = clamped(key_offsets[index], 0, keys);
-    return {first_query, clamped(first_query_of(index + 1) - first_query, 0, padded_length), first_key,
-            lesser(clamped(key_offsets[index + 1], first_key, keys) - first_key, padded_length)};
+    int own_keys = lesser(clamped(key_offsets[index + 1], first_key, keys) - first_key, padded_length);
+    if (used_keys != nullptr) own_keys = clamped(used_keys[index], 0, own_keys);
+    return {first_query, own_queries, first_key, own_keys};
   }
 
   // For the biases, where `token` counts from a sequence's first row.
@@ -98,6 +117,10 @@ struct AttentionGradients {
   Strided d_out, dq, dk, dv;
   Strided d_scores;  // if a bias needs its gradient: [batch, heads, queries, keys] in fp32, which starts as zeros
   bool reproducible;
+
+  // Either may be absent. They are [batch, heads, queries, 1] in fp32.
+  Strided d_lse;
+  Strided deltas;  // gets each query's out . d_out, from which the sinks' gradient follows
 };
 
 }  // namespace fusedops

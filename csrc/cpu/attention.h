@@ -13,10 +13,11 @@ class QueryPanel : ScorePanel {
  public:
   void start(const AttentionProblem& problem, const Head& head, int first_query) {
     ScorePanel::start(problem, head, first_query);
-    __builtin_memset(output_, 0, problem.head_dim * sizeof(PanelRow));
+    __builtin_memset(output_, 0, problem.value_dim * sizeof(PanelRow));
+    const float sink = head.sink(problem);
     for (int v = 0; v < kPanelVectors; ++v) {
-      largest_[v] = splat(-kInfinity);
-      sum_[v] = Floats{};
+      largest_[v] = splat(sink);
+      sum_[v] = splat(sink_weight(sink));
     }
   }
 
@@ -29,21 +30,24 @@ class QueryPanel : ScorePanel {
     PanelRow shrink;
     weigh(scores, end - begin, shrink);
     drop(scores, tile, begin, end);
-    multiply_over_keys(v, end - begin, scores,
+    multiply_over_keys(v, end - begin, problem_->value_dim, scores,
                        [&](int dim, int at, Floats sum) { output_[dim][at] = output_[dim][at] * shrink[at] + sum; });
   }
 
   void finish() {
     const AttentionProblem& problem = *problem_;
-    alignas(Floats) float rows[kLanes][kMaxHeadDim];
+    alignas(Floats) float rows[kLanes][kHeadFloats];
     for (int query = 0; query < count_; ++query) {
       if (query % kLanes == 0) results_by_query(rows, query / kLanes);
       float* row = rows[query % kLanes];
       if (lane(sum_, query) == 0.f && problem.empty_rows.dtype != Dtype::kNone && head_.sample < problem.batch) {
         widen(row, problem.empty_rows.data, Dtype::kFloat32, problem.empty_rows.offset(head_.sample, head_.kv_head),
-              problem.head_dim);
+              problem.value_dim);
       }
-      narrow(problem.out.data, problem.out.dtype, token_offset(problem.out, query), row, problem.head_dim);
+      narrow(problem.out.data, problem.out.dtype, token_offset(problem.out, query), row, problem.value_dim);
+      if (problem.lse.dtype != Dtype::kNone)
+        float_at(problem.lse, head_.query(first_query_ + query)) =
+            lane(largest_, query) + __builtin_logf(lane(sum_, query));
       if (problem.log_sums.dtype == Dtype::kNone) continue;
       float* log_sum = static_cast<float*>(problem.log_sums.data) + token_offset(problem.log_sums, query);
       log_sum[0] = lane(largest_, query);
@@ -52,13 +56,13 @@ class QueryPanel : ScorePanel {
   }
 
  private:
-  void results_by_query(float (&rows)[kLanes][kMaxHeadDim], int v) const {
-    for (int dim = 0; dim < problem_->head_dim; dim += kLanes) {
+  void results_by_query(float (&rows)[kLanes][kHeadFloats], int v) const {
+    for (int dim = 0; dim < problem_->value_dim; dim += kLanes) {
       Floats square[kLanes];
       for (int i = 0; i < kLanes; ++i) {
-        square[i] = dim + i >= problem_->head_dim ? Floats{}
-                    : sum_[v] == 0.f              ? Floats{}
-                                                  : output_[dim + i][v] / sum_[v];
+        square[i] = dim + i >= problem_->value_dim ? Floats{}
+                    : sum_[v] == 0.f               ? Floats{}
+                                                   : output_[dim + i][v] / sum_[v];
       }
       transpose(square);
       for (int i = 0; i < kLanes; ++i) store(rows[i] + dim, square[i]);

@@ -23,13 +23,15 @@ class GradientPanel : ScorePanel {
     ScorePanel::start(problem, head, first_query);
     gradients_ = &gradients;
     kept_ = kept;
-    load_panel(d_out_, gradients.d_out);
+    load_panel(d_out_, gradients.d_out, problem.value_dim);
+    const float sink = head.sink(problem);
     for (int query = 0; query < kPanelWidth; ++query) {
       const float* log_sum = static_cast<const float*>(problem.log_sums.data) + token_offset(problem.log_sums, query);
       const bool empty = query >= count_ || log_sum[1] == -kInfinity;  // an infinite rest makes its weights zero
       lane(largest_, query) = empty ? 0.f : log_sum[0];
       lane(rest_, query) = empty ? kInfinity : log_sum[1];
-      lane(delta_, query) = lane(total_, query) = 0.f;
+      lane(delta_, query) = 0.f;
+      lane(total_, query) = __builtin_expf(sink - lane(largest_, query) - lane(rest_, query));
     }
     __builtin_memset(dq_, 0, problem.head_dim * sizeof(PanelRow));
   }
@@ -39,7 +41,7 @@ class GradientPanel : ScorePanel {
     const auto [begin, end] = score(scores, tile, slopes);
     if (end - begin < tile.count) __builtin_memset(kept_ + tile.first, 0, tile.count * sizeof(KeyValues));
     if (begin >= end) return;
-    multiply_over_channels(gradients, tile.from(tile.v, begin), end - begin, d_out_, 1.f);
+    multiply_over_channels(gradients, tile.from(tile.v, begin), end - begin, problem_->value_dim, d_out_, 1.f);
     drop(gradients, tile, begin, end);
     for (int v = 0; v < kPanelVectors; ++v) {
       Floats delta = {}, total = {};
@@ -54,12 +56,26 @@ class GradientPanel : ScorePanel {
     }
   }
 
+  // Between the sweeps. The log-sum-exp's derivative by a score is that score's weight, so its gradient shifts delta.
+  void settle() {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      share_[v] = total_[v] == 0.f ? Floats{} : 1.f / total_[v];
+      delta_[v] *= share_[v];
+    }
+    for (int query = 0; query < count_; ++query) {
+      const Place place = head_.query(first_query_ + query);
+      if (gradients_->deltas.dtype != Dtype::kNone) float_at(gradients_->deltas, place) = lane(delta_, query);
+      if (gradients_->d_lse.dtype != Dtype::kNone && lane(total_, query) != 0.f)
+        lane(delta_, query) -= float_at(gradients_->d_lse, place);
+    }
+  }
+
   // The second sweep adds the tile's share of dq, and fills in this panel's columns.
   void differentiate(const KeyTile& tile, TileValues& all_weights, TileValues& all_gradients) {
     PanelRow weights[kTileKeys], gradients[kTileKeys];
     const KeyValues* kept = kept_ + tile.first;
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Floats share = total_[v] == 0.f ? Floats{} : 1.f / total_[v], delta = delta_[v] * share;
+      const Floats share = share_[v], delta = delta_[v];
       for (int key = 0; key < tile.count; ++key) {
         weights[key][v] = kept[key].weight[v] * share;
         gradients[key][v] = weights[key][v] * (kept[key].gradient[v] - delta);
@@ -75,7 +91,8 @@ class GradientPanel : ScorePanel {
         store(all_gradients[key] + column, gradients[key][v] *= kept[key].slope[v]);
       }
     }
-    multiply_over_keys(tile.k, tile.count, gradients, [&](int dim, int at, Floats sum) { dq_[dim][at] += sum; });
+    multiply_over_keys(tile.k, tile.count, problem_->head_dim, gradients,
+                       [&](int dim, int at, Floats sum) { dq_[dim][at] += sum; });
   }
 
   void finish() {
@@ -99,7 +116,7 @@ class GradientPanel : ScorePanel {
 
   const AttentionGradients* gradients_;
   KeyValues* kept_;
-  PanelRow d_out_[kMaxHeadDim], dq_[kMaxHeadDim], largest_, rest_, delta_, total_;
+  PanelRow d_out_[kMaxHeadDim], dq_[kMaxHeadDim], largest_, rest_, delta_, total_, share_;
 };
 
 // A tile of q or d_out with the channels in the lanes, and the product that it takes part in.
@@ -142,17 +159,17 @@ inline void differentiate_tile(const AttentionGradients& gradients, const Head& 
   for (int i = 0; i < used; ++i)
     panels[i].start(gradients, head, first_query + i * kPanelWidth, kept + Index(i) * head.sequence.keys);
   const TokenPanels q(problem.q, head, first_query, queries, problem.head_dim);
-  const TokenPanels d_out(gradients.d_out, head, first_query, queries, problem.head_dim);
+  const TokenPanels d_out(gradients.d_out, head, first_query, queries, problem.value_dim);
 
   each_key_tile(problem, head, first_query, [&](const KeyTile& tile) {
     for (int i = 0; i < used; ++i) panels[i].weigh(tile);
   });
+  for (int i = 0; i < used; ++i) panels[i].settle();
   each_key_tile(problem, head, first_query, [&](const KeyTile& tile) {
     TileValues weights, d_scores;
     for (int i = 0; i < used; ++i) panels[i].differentiate(tile, weights, d_scores);
-    const Index start = Index(tile.first) * key_sum_stride(problem.head_dim);
-    q.add_to(dk + start, d_scores, tile.count);
-    d_out.add_to(dv + start, weights, tile.count);
+    q.add_to(dk + Index(tile.first) * key_sum_stride(problem.head_dim), d_scores, tile.count);
+    d_out.add_to(dv + Index(tile.first) * key_sum_stride(problem.value_dim), weights, tile.count);
   });
   for (int i = 0; i < used; ++i) panels[i].finish();
 }
@@ -163,10 +180,12 @@ inline void attention_backward(const AttentionGradients& gradients, Index item, 
   const int sample = item / problem.kv_heads, kv_head = item % problem.kv_heads,
             group = problem.heads / problem.kv_heads;
   const Sequence sequence = problem.sequence(sample);
-  const Index stride = key_sum_stride(problem.head_dim);
-  float* sums[2] = {scratch, scratch + sequence.keys * stride};
-  auto* kept = reinterpret_cast<GradientPanel::KeyValues*>(scratch + 2 * sequence.keys * stride);
-  __builtin_memset(scratch, 0, 2 * sequence.keys * stride * sizeof(float));
+  const int dims[2] = {problem.head_dim, problem.value_dim};
+  const Index strides[2] = {key_sum_stride(dims[0]), key_sum_stride(dims[1])},
+              floats = sequence.keys * (strides[0] + strides[1]);
+  float* sums[2] = {scratch, scratch + sequence.keys * strides[0]};
+  auto* kept = reinterpret_cast<GradientPanel::KeyValues*>(scratch + floats);
+  __builtin_memset(scratch, 0, floats * sizeof(float));
 
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     for (int query = 0; query < sequence.queries; query += kTileQueries) {
@@ -177,7 +196,7 @@ inline void attention_backward(const AttentionGradients& gradients, Index item, 
     const Strided& result = i == 0 ? gradients.dk : gradients.dv;
     for (int key = 0; key < sequence.keys; ++key) {
       narrow(result.data, result.dtype, result.offset(sample, kv_head, sequence.first_key + key),
-             sums[i] + key * stride, problem.head_dim);
+             sums[i] + key * strides[i], dims[i]);
     }
   }
 }

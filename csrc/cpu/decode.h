@@ -2,8 +2,7 @@
 // value while it is in cache. A key that none of them sees is never read.
 #pragma once
 
-#include "cpu/convert.h"
-#include "cpu/kernels.h"
+#include "cpu/head.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
@@ -12,15 +11,14 @@ class DecodeRow {
  public:
   static constexpr int kKeys = 32;  // absorbed at once
 
-  void start(const AttentionProblem& problem, int sample, int head, int query) {
+  void start(const AttentionProblem& problem, const Head& head, int query) {
     problem_ = &problem;
-    sample_ = sample;
     head_ = head;
     query_ = query;
-    largest_ = -kInfinity;
-    sum_ = 0.f;
-    widen(q_, problem.q.data, problem.q.dtype, problem.q.offset(sample, head, query), problem.head_dim);
-    __builtin_memset(output_, 0, sizeof(output_));
+    largest_ = head.sink(problem);
+    sum_ = sink_weight(largest_);
+    widen(q_, problem.q.data, problem.q.dtype, head.query(query).offset_in(problem.q), problem.head_dim);
+    __builtin_memset(output_, 0, ceil_div(problem.value_dim, kLanes) * sizeof(Floats));
   }
 
   // A bit for each of the kKeys keys from `first_key` on that this query sees.
@@ -28,11 +26,11 @@ class DecodeRow {
     const AttentionProblem& problem = *problem_;
     const MaskPlan& plan = problem.plan;
     visible_ = 0;
-    const Index matrix = plan.bits ? plan.matrix_of(sample_, head_) : 0;
+    const Index matrix = plan.bits ? plan.matrix_of(head_.sample, head_.head) : 0;
     if (plan.bits && !(plan.blocks_of(matrix, query_)[first_key / MaskPlan::kBlockKeys] & MaskPlan::kSomeVisible))
       return 0;
-    const int last = lesser(problem.last_visible_key(problem.whole(), query_), first_key + kKeys - 1);
-    for (int key = greater(problem.first_visible_key(problem.whole(), query_), first_key); key <= last; ++key) {
+    const int last = lesser(problem.last_visible_key(head_.sequence, query_), first_key + kKeys - 1);
+    for (int key = greater(problem.first_visible_key(head_.sequence, query_), first_key); key <= last; ++key) {
       const unsigned bit =
           !plan.bits || plan.bits_of(matrix, query_)[MaskPlan::word_of(key)] >> MaskPlan::bit_of(key) & 1;
       visible_ |= bit << (key - first_key);
@@ -56,9 +54,13 @@ class DecodeRow {
     for (const Strided& bias : problem.biases) {
       if (bias.dtype == Dtype::kNone) continue;
       float row[kKeys] = {};
-      gather(row, bias.data, bias.dtype, bias.offset(sample_, head_, query_, first_key), bias.strides[3],
+      gather(row, bias.data, bias.dtype, bias.offset(head_.sample, head_.head, query_, first_key), bias.strides[3],
              lesser(kKeys, problem.keys - first_key));
       for (int i = 0; i < kKeys; ++i) scores_[i] += row[i];
+    }
+    if (problem.alibi.dtype != Dtype::kNone) {
+      const float slope = head_.entry_of(problem.alibi);
+      for (int i = 0; i < kKeys; ++i) scores_[i] -= slope * __builtin_abs(first_key + i - head_.diagonal(query_));
     }
     float largest = largest_;
     for (int i = 0; i < kKeys; ++i) {
@@ -79,7 +81,7 @@ class DecodeRow {
 
   // `values` has a row for each set bit of `read`.
   void add(const float* const* values, unsigned read) {
-    for (int dim = 0; dim < problem_->head_dim; dim += kLanes) {
+    for (int dim = 0; dim < problem_->value_dim; dim += kLanes) {
       Floats sums[2] = {};
       for (int i = 0; i < kKeys; i += 2) {
         if (read >> i & 1) sums[0] += scores_[i] * load(values[i] + dim);
@@ -89,65 +91,69 @@ class DecodeRow {
     }
   }
 
-  void finish(int kv_head) {
+  void finish() {
     const AttentionProblem& problem = *problem_;
-    for (int dim = 0; dim < problem.head_dim; ++dim) output_[dim] = sum_ == 0.f ? 0.f : output_[dim] / sum_;
+    for (int dim = 0; dim < problem.value_dim; ++dim) output_[dim] = sum_ == 0.f ? 0.f : output_[dim] / sum_;
     if (sum_ == 0.f && problem.empty_rows.dtype != Dtype::kNone) {
-      widen(output_, problem.empty_rows.data, Dtype::kFloat32, problem.empty_rows.offset(sample_, kv_head),
-            problem.head_dim);
+      widen(output_, problem.empty_rows.data, Dtype::kFloat32, problem.empty_rows.offset(head_.sample, head_.kv_head),
+            problem.value_dim);
     }
-    narrow(problem.out.data, problem.out.dtype, problem.out.offset(sample_, head_, query_), output_, problem.head_dim);
+    narrow(problem.out.data, problem.out.dtype, head_.query(query_).offset_in(problem.out), output_, problem.value_dim);
+    if (problem.lse.dtype != Dtype::kNone) float_at(problem.lse, head_.query(query_)) = largest_ + __builtin_logf(sum_);
   }
 
  private:
   const AttentionProblem* problem_;
-  int sample_, head_, query_;
+  Head head_;
+  int query_;
   unsigned visible_;
   float largest_, sum_, shrink_;
   float q_[kMaxHeadDim], output_[kMaxHeadDim], scores_[kKeys] = {};
 };
 
-inline void decode_rows(const AttentionProblem& problem, int sample, int kv_head, DecodeRow* rows, int count) {
+inline void decode_rows(const AttentionProblem& problem, const Head& group, DecodeRow* rows, int count) {
   constexpr int kKeys = DecodeRow::kKeys;
-  const int end = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1;
-  for (int first_key = problem.first_visible_key(problem.whole(), 0) / kKeys * kKeys; first_key < end;
+  const int end = problem.last_visible_key(group.sequence, group.sequence.queries - 1) + 1;
+  for (int first_key = problem.first_visible_key(group.sequence, 0) / kKeys * kKeys; first_key < end;
        first_key += kKeys) {
     unsigned read = 0;
     for (int row = 0; row < count; ++row) read |= rows[row].look_at(first_key);
     if (read == 0) continue;
-    float buffers[kKeys][kMaxHeadDim];
+    float buffers[kKeys][kHeadFloats];
     const float* values[kKeys];
     for (int i = 0; i < kKeys; ++i) {
       if (!(read >> i & 1)) continue;
-      const auto token = [&](const Strided& tensor) {
-        return floats_of(buffers[i], tensor.data, tensor.dtype, tensor.offset(sample, kv_head, first_key + i),
-                         problem.head_dim);
+      const Place place = group.key(problem, first_key + i);
+      const auto token = [&](const Strided& tensor, int channels) {
+        return floats_of(buffers[i], tensor.data, tensor.dtype, place.offset_in(tensor), channels);
       };
-      const float* key = token(problem.k);
+      const float* key = token(problem.k, problem.head_dim);
       for (int row = 0; row < count; ++row) rows[row].score(i, key);
-      values[i] = token(problem.v);
+      values[i] = token(problem.v, problem.value_dim);
     }
     for (int row = 0; row < count; ++row) {
       rows[row].weigh(first_key);
       rows[row].add(values, read);
     }
   }
-  for (int row = 0; row < count; ++row) rows[row].finish(kv_head);
+  for (int row = 0; row < count; ++row) rows[row].finish();
 }
 
 inline void decode(const AttentionProblem& problem, Index begin, Index end) {
   constexpr int kRowsAtOnce = 8;
   const int group = problem.heads / problem.kv_heads;
-  const Index all_rows = Index(group) * problem.queries;
   for (Index item = begin; item < end; ++item) {
     const int sample = item / problem.kv_heads, kv_head = item % problem.kv_heads;
+    const Sequence sequence = problem.sequence(sample);
+    const auto head = [&](int member) { return Head{sequence, sample, kv_head * group + member, kv_head}; };
+    const Index all_rows = Index(group) * sequence.queries;
     for (Index first = 0; first < all_rows; first += kRowsAtOnce) {
       DecodeRow rows[kRowsAtOnce];
       const int count = lesser<Index>(kRowsAtOnce, all_rows - first);
       for (int i = 0; i < count; ++i) {
-        rows[i].start(problem, sample, kv_head * group + (first + i) / problem.queries, (first + i) % problem.queries);
+        rows[i].start(problem, head((first + i) / sequence.queries), (first + i) % sequence.queries);
       }
-      decode_rows(problem, sample, kv_head, rows, count);
+      decode_rows(problem, head(0), rows, count);
     }
   }
 }

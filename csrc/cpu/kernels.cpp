@@ -2,6 +2,7 @@
 // or inline function of the standard library: the linker would merge its copies across instruction sets.
 #include "cpu/kernels.h"
 
+#include "cpu/append.h"
 #include "cpu/attention.h"
 #include "cpu/attention_backward.h"
 #include "cpu/decode.h"
@@ -23,6 +24,7 @@ extern const Kernels kKernels;
 const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
                           attention,
                           decode,
+                          append,
                           plan_mask,
                           short_product,
                           long_product,

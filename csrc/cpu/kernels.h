@@ -1,6 +1,7 @@
 // The CPU kernels. Each works on a range of independent items, so that the caller can spread them over threads.
 #pragma once
 
+#include "common/append.h"
 #include "common/attention.h"
 #include "common/linear.h"
 #include "common/loss.h"
@@ -53,8 +54,10 @@ struct Kernels {
 
   // An item is one head of one slot: kTileQueries queries of a sample, or a packed slot of that size.
   void (*attention)(const AttentionProblem&, Index begin, Index end);
-  // For a few queries. An item is one K and V head of one sample.
+  // For a few queries. An item is one K and V head of one sequence.
   void (*decode)(const AttentionProblem&, Index begin, Index end);
+  // An item is one of the problem's moves.
+  void (*append)(const AppendProblem&, Index begin, Index end);
   // An item is one row of the plan's blocks.
   void (*plan_mask)(const MaskPlanProblem&, Index begin, Index end);
   // An item of the first is a column.
@@ -79,7 +82,9 @@ struct Kernels {
 FUSEDOPS_INLINE int key_sum_stride(int head_dim) { return ceil_div(head_dim, 32) * 32; }
 
 // For the sums of dk and dv, and three values for each query of a tile.
-FUSEDOPS_INLINE int scratch_lines(int head_dim) { return (2 * key_sum_stride(head_dim) + 3 * kTileQueries) / 16; }
+FUSEDOPS_INLINE int scratch_lines(const AttentionProblem& problem) {
+  return (key_sum_stride(problem.head_dim) + key_sum_stride(problem.value_dim) + 3 * kTileQueries) / 16;
+}
 
 FUSEDOPS_INLINE Index attention_slots(const AttentionProblem& problem) {
   return problem.is_packed() ? problem.packed_slots(kTileQueries) : ceil_div(problem.queries, kTileQueries);

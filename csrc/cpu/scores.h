@@ -1,19 +1,13 @@
 // Attention's scores, for its forward and its backward: a panel of queries against each tile of keys that they see.
 #pragma once
 
-#include "cpu/convert.h"
-#include "cpu/kernels.h"
+#include "cpu/head.h"
 #include "cpu/panel.h"
 
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 constexpr int kTileKeys = 64;
 constexpr int kPanels = kTileQueries / kPanelWidth;
-
-struct Head {
-  Sequence sequence;
-  int sample, head, kv_head;
-};
 
 struct KeyTile {
   Matrix k, v;
@@ -28,10 +22,11 @@ struct KeyTile {
 };
 
 // A tile of K or V as floats in adjacent rows. Even fp32 is copied: rows a power of two apart would evict one another.
-inline Matrix key_tile(float* buffer, const Strided& tensor, const Head& head, int first_key, int keys, int head_dim) {
+inline Matrix key_tile(float* buffer, const AttentionProblem& problem, const Strided& tensor, const Head& head,
+                       int first_key, int keys, int head_dim) {
   const int stride = ceil_div(head_dim, kLanes) * kLanes;
   for (int key = 0; key < keys; ++key) {
-    const Index offset = tensor.offset(head.sample, head.kv_head, head.sequence.first_key + first_key + key);
+    const Index offset = head.key(problem, first_key + key).offset_in(tensor);
     widen(buffer + key * stride, tensor.data, tensor.dtype, offset, head_dim);
     // The same row of the next tile. A head's rows lie too far apart for the hardware to foresee.
     const char* ahead =
@@ -72,8 +67,8 @@ void each_key_tile(const AttentionProblem& problem, const Head& head, int first_
     tile.first = key;
     tile.count = lesser(kTileKeys, end - key);
     tile.plan_hides_some = flags & MaskPlan::kSomeHidden;
-    tile.k = key_tile(buffers[0], problem.k, head, key, tile.count, problem.head_dim);
-    tile.v = key_tile(buffers[1], problem.v, head, key, tile.count, problem.head_dim);
+    tile.k = key_tile(buffers[0], problem, problem.k, head, key, tile.count, problem.head_dim);
+    tile.v = key_tile(buffers[1], problem, problem.v, head, key, tile.count, problem.value_dim);
     if (problem.dropout.is_on()) draw_kept(tile, problem.dropout, head, first_query, queries);
     visit(tile);
   }
@@ -90,14 +85,13 @@ class ScorePanel {
     head_ = head;
     first_query_ = first_query;
     count_ = lesser(kPanelWidth, head.sequence.queries - first_query);
-    load_panel(queries_, problem.q);
+    load_panel(queries_, problem.q, problem.head_dim);
   }
 
   // The queries' rows of a tensor, transposed.
-  void load_panel(PanelRow* panel, const Strided& tensor) const {
-    const int head_dim = problem_->head_dim;
+  void load_panel(PanelRow* panel, const Strided& tensor, int head_dim) const {
     for (int v = 0; v < kPanelVectors; ++v) {
-      alignas(Floats) float buffers[kLanes][kMaxHeadDim];
+      alignas(Floats) float buffers[kLanes][kHeadFloats];
       const float* rows[kLanes] = {};
       for (int i = 0; i < lesser(kLanes, count_ - v * kLanes); ++i) {
         rows[i] = floats_of(buffers[i], tensor.data, tensor.dtype, token_offset(tensor, v * kLanes + i), head_dim);
@@ -119,8 +113,8 @@ class ScorePanel {
 
   // Calls finish(channel, vector, sum) with each channel of `rows`, summed over the keys by their `weights`.
   template <class Finish>
-  void multiply_over_keys(Matrix rows, int keys, const PanelRow* weights, Finish finish) const {
-    const int longest = longest_sum(), dims = problem_->head_dim;
+  void multiply_over_keys(Matrix rows, int keys, int dims, const PanelRow* weights, Finish finish) const {
+    const int longest = longest_sum();
     if (keys <= longest || longest == kLongestSum)
       return multiply({rows.data, 1, rows.row_stride}, dims, weights, keys, finish);
     PanelRow sums[kMaxHeadDim];
@@ -135,10 +129,11 @@ class ScorePanel {
   }
 
   // products[key] = factor * rows[key] . panel
-  void multiply_over_channels(PanelRow* products, Matrix rows, int keys, const PanelRow* panel, float factor) const {
+  void multiply_over_channels(PanelRow* products, Matrix rows, int keys, int dims, const PanelRow* panel,
+                              float factor) const {
     const int longest = longest_sum();
-    for (int dim = 0; dim < problem_->head_dim; dim += longest) {
-      multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(longest, problem_->head_dim - dim),
+    for (int dim = 0; dim < dims; dim += longest) {
+      multiply({rows.data + dim, rows.row_stride, 1}, keys, panel + dim, lesser(longest, dims - dim),
                [&](int key, int at, Floats sum) {
                  products[key][at] = dim == 0 ? sum * factor : sum * factor + products[key][at];
                });
@@ -156,11 +151,12 @@ class ScorePanel {
     if (begin >= end) return {};
 
     const float scale = problem_->softcap != 0.f ? problem_->scale / problem_->softcap : problem_->scale;
-    multiply_over_channels(scores, tile.from(tile.k, begin), end - begin, queries_, scale);
+    multiply_over_channels(scores, tile.from(tile.k, begin), end - begin, problem_->head_dim, queries_, scale);
     if (problem_->softcap != 0.f) cap(scores, end - begin, slopes);
     for (const Strided& bias : problem_->biases) {
       if (bias.dtype != Dtype::kNone) add_bias(scores, bias, begin, end);
     }
+    if (problem_->alibi.dtype != Dtype::kNone) add_alibi(scores, begin, end);
     if (tile.plan_hides_some) hide_planned(scores, bits, begin, end);
     if (begin < problem_->first_visible_key(sequence, last_query) ||
         end - 1 > problem_->last_visible_key(sequence, first_query_)) {
@@ -180,7 +176,7 @@ class ScorePanel {
   }
 
   Index token_offset(const Strided& tensor, int query) const {
-    return tensor.offset(head_.sample, head_.head, head_.sequence.first_query + first_query_ + query);
+    return head_.query(first_query_ + query).offset_in(tensor);
   }
 
   const AttentionProblem* problem_;
@@ -218,11 +214,20 @@ class ScorePanel {
     }
   }
 
+  Ints past_diagonal(int key, int v) const { return key - head_.diagonal(first_query_) - v * kLanes - lane_numbers(); }
+
+  void add_alibi(PanelRow* scores, int begin, int end) const {
+    const float slope = head_.entry_of(problem_->alibi);
+    for (int key = begin; key < end; ++key) {
+      for (int v = 0; v < kPanelVectors; ++v)
+        scores[key - begin][v] -= slope * magnitude(__builtin_convertvector(past_diagonal(key, v), Floats));
+    }
+  }
+
   void hide_outside_band(PanelRow* scores, int begin, int end) const {
-    const int diagonal = first_query_ + head_.sequence.keys - head_.sequence.queries;
     for (int key = begin; key < end; ++key) {
       for (int v = 0; v < kPanelVectors; ++v) {
-        const Ints offset = key - diagonal - v * kLanes - lane_numbers();
+        const Ints offset = past_diagonal(key, v);
         const auto visible = (offset >= problem_->band_low) & (offset <= problem_->band_high);
         scores[key - begin][v] = visible ? scores[key - begin][v] : splat(-kInfinity);
       }

@@ -10,6 +10,7 @@
 #include "ops/attention_arguments.h"
 #include "ops/dropout.h"
 #include "ops/mask_plan.h"
+#include "ops/sequences.h"
 
 namespace fusedops::ops {
 
@@ -17,9 +18,10 @@ namespace fusedops::ops {
 class Attention {
  public:
   Attention(const char* op, const AttentionArguments& a)
-      : q_("q", a.q), k_("k", a.k), v_("v", a.v), call_(op, q_), packed_(a.is_packed()) {
+      : q_("q", a.q), k_("k", a.k), v_("v", a.v), call_(op, q_), packed_(a.is_packed()), paged_(a.block_table) {
+    call_.require(a.cu_seqlens_q || !(a.seqused_k || paged_), "seqused_k and block_table go with cu_seqlens_q");
     set_sizes();
-    call_.require(a.dropout_p == 0 || a.seed || !a.with_lse, "dropout needs a seed");
+    call_.require(a.dropout_p == 0 || a.seed || !a.with_log_sums, "dropout needs a seed");
     set_scores(a.scale, a.softcap, a.dropout_p, a.seed);
     if (a.offsets || a.positions) {
       call_.require(a.offsets && a.positions && !a.cu_seqlens_q, "offsets go with positions, and with no cu_seqlens");
@@ -27,6 +29,8 @@ class Attention {
     } else if (a.cu_seqlens_q || a.cu_seqlens_k) {
       call_.require(a.cu_seqlens_q && a.cu_seqlens_k && !a.bias && !a.second_bias && !a.mask && !a.plan_bits,
                     "packed sequences take two offsets, and no mask");
+      used_keys_ = {"seqused_k", a.seqused_k};
+      table_ = {"block_table", a.block_table};
       set_sequences({"cu_seqlens_q", a.cu_seqlens_q}, {"cu_seqlens_k", a.cu_seqlens_k}, a.max_seqlen_q, a.max_seqlen_k);
     }
     narrow_to_window(a.causal, a.window_left, a.window_right);
@@ -36,49 +40,30 @@ class Attention {
     add_bias({"second_bias", a.second_bias});
     add_mask({"mask", a.mask});
     set_empty_rows({"empty_rows", a.empty_rows});
-  }
-
-  // Call it before `run`, which fills it in.
-  Tensor keep_log_sums() {
-    const Operand log_sums = call_.empty(log_sums_shape(), ScalarType::Float);
-    problem_.log_sums = heads_of(log_sums);
-    return log_sums;
-  }
-
-  Tensor run() {
-    const Operand out = empty_like(q_);
-    if (out.sizes.elements() == 0) return out;
-    read_inputs();
-    problem_.out = heads_of(out);
-
-    if (call_.on_gpu()) {
-      cuda::attention(problem_, call_.stream(), call_.workspace());
-    } else if (problem_.decodes(cpu::kMaxDecodeQueries)) {
-      call_.in_parallel(cpu::kernels().decode, problem_, Index(problem_.batch) * problem_.kv_heads,
-                        Index(problem_.keys) * problem_.head_dim);
-    } else {
-      run_on_cpu();
-    }
-    return out;
+    set_sinks({"sinks", a.sinks});
+    set_alibi({"alibi_slopes", a.alibi_slopes});
   }
 
  protected:
   void set_sizes() {
-    const char* layout = packed_ ? "[tokens, heads, dim]" : "[batch, heads, tokens, dim]";
     for (const Operand* x : {&q_, &k_, &v_}) {
+      const bool is_pool = paged_ && x != &q_;
+      const char* layout = is_pool   ? "[pages, page_size, heads, dim]"
+                           : packed_ ? "[tokens, heads, dim]"
+                                     : "[batch, heads, tokens, dim]";
       call_.require_like_first(*x);
-      call_.require(x->rank() == (packed_ ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ", layout);
+      call_.require(x->rank() == (packed_ && !is_pool ? 3 : 4), x->name, " has shape ", x->sizes, ", but must be ",
+                    layout);
     }
     call_.require(k_.size(-1) == q_.size(-1) && (packed_ || k_.size(0) == q_.size(0)), "k has shape ", k_.sizes,
                   ", but its ", packed_ ? "" : "batch and ", "head size must match q's ", q_.sizes);
-    call_.require_shape(v_, k_.sizes);
-    call_.require(k_.size(1) > 0 ? q_.size(1) % k_.size(1) == 0 : q_.size(1) == 0, "k has ", k_.size(1),
+    call_.require_shape(v_, k_.sizes.without_last().followed_by({v_.size(-1)}));
+    const Index kv_heads = k_.size(paged_ ? 2 : 1);
+    call_.require(kv_heads > 0 ? q_.size(1) % kv_heads == 0 : q_.size(1) == 0, "k has ", kv_heads,
                   " heads, which does not divide q's ", q_.size(1), " heads");
-    const Index dim = q_.size(-1);
-    call_.require(dim >= 1 && dim <= kMaxHeadDim, "the head size is ", dim, ", but must be from 1 to ", kMaxHeadDim);
+    for (const Index dim : {q_.size(-1), v_.size(-1)})
+      call_.require(dim >= 1 && dim <= kMaxHeadDim, "the head size is ", dim, ", but must be from 1 to ", kMaxHeadDim);
     if (call_.on_gpu()) {
-      call_.require(dim % kGpuHeadStep == 0, "the head size is ", dim, ", but on a GPU it must be a multiple of ",
-                    kGpuHeadStep);
       const char* obstacle = cuda::attention_obstacle(q_.dtype, call_.card());
       call_.require(obstacle == nullptr, obstacle);
     }
@@ -86,10 +71,11 @@ class Attention {
     const int token_axis = packed_ ? 0 : 2;
     problem_.batch = packed_ ? 0 : call_.bounded(q_.size(0), "the batch", kMaxTokens);
     problem_.heads = call_.bounded(q_.size(1), "the number of heads");
-    problem_.kv_heads = int(k_.size(1));
+    problem_.kv_heads = int(kv_heads);
     problem_.queries = call_.bounded(q_.size(token_axis), "the number of queries", kMaxTokens);
     problem_.keys = call_.bounded(k_.size(token_axis), "the number of keys", kMaxTokens);
-    problem_.head_dim = int(dim);
+    problem_.head_dim = int(q_.size(-1));
+    problem_.value_dim = int(v_.size(-1));
     problem_.padded_length = problem_.band_high = kMaxTokens;
     problem_.band_low = -kMaxTokens;
   }
@@ -146,20 +132,61 @@ class Attention {
   void set_empty_rows(const Operand& rows) {
     if (!rows) return;
     call_.require_on_device(rows);
-    call_.require_shape(rows, {problem_.batch, problem_.kv_heads, 1, problem_.head_dim});
+    call_.require_shape(rows, {problem_.batch, problem_.kv_heads, 1, problem_.value_dim});
     call_.require(rows.dtype == Dtype::kFloat32, rows.name, " must be float32");
-    empty_rows_ = rows.last_axis_is_dense() ? rows : call_.dense_copy(rows);
+    empty_rows_ = needs_padding(rows) ? padded_copy(rows) : rows.last_axis_is_dense() ? rows : call_.dense_copy(rows);
     problem_.empty_rows = empty_rows_.strided();
   }
 
+  void set_sinks(const Operand& sinks) {
+    if (!sinks) return;
+    call_.require_floating(sinks);
+    call_.require_shape(sinks, {problem_.heads});
+    problem_.sinks = {sinks.data, {0, sinks.stride(0)}, sinks.dtype};
+  }
+
+  void set_alibi(const Operand& slopes) {
+    if (!slopes) return;
+    call_.require_on_device(slopes);
+    call_.require(slopes.dtype == Dtype::kFloat32, slopes.name, " is ", type_name(slopes.type),
+                  ", but must be float32");
+    call_.require(!problem_.positions, slopes.name, " cannot go with positions");
+    call_.require_shape(slopes, slopes.rank() == 2 ? Shape{problem_.batch, problem_.heads} : Shape{problem_.heads});
+    problem_.alibi = {slopes.data, {slopes.rank() == 2 ? slopes.stride(0) : 0, slopes.stride(-1)}, slopes.dtype};
+  }
+
   void set_sequences(const Operand& query_offsets, const Operand& key_offsets, Index max_queries, Index max_keys) {
-    query_offsets_ = checked_offsets(query_offsets, problem_.queries, "max_seqlen_q", max_queries);
-    key_offsets_ = checked_offsets(key_offsets, problem_.keys, "max_seqlen_k", max_keys);
-    call_.require_shape(key_offsets_, query_offsets_.sizes);
+    const Longest of_queries = {"max_seqlen_q", max_queries}, of_keys = {"max_seqlen_k", max_keys};
+    for (const Longest& each : {of_queries, of_keys})
+      call_.require(each.tokens >= 0, each.name, " is ", each.tokens, ", but must not be negative");
+    check_offsets(call_, query_offsets_ = query_offsets, problem_.queries, of_queries);
     problem_.batch = call_.bounded(query_offsets_.size(0) - 1, "the number of sequences", kMaxTokens);
-    problem_.query_offsets = static_cast<const int*>(query_offsets_.data);
-    problem_.key_offsets = static_cast<const int*>(key_offsets_.data);
+    problem_.query_offsets = ints_of(query_offsets_);
     problem_.longest = lesser<Index>(greater(max_queries, max_keys), kMaxTokens);
+    problem_.longest_queries = lesser<Index>(max_queries, kMaxTokens);
+    if (paged_) {
+      call_.require(bool(used_keys_), "block_table needs seqused_k");
+      problem_.pages = checked_pages(call_, table_, k_, problem_.batch);
+      problem_.keys = lesser<Index>(problem_.batch * lesser<Index>(max_keys, problem_.pages.capacity()), kMaxTokens);
+    } else {
+      const Longest of_slots = {of_keys.name, used_keys_ ? kMaxTokens : max_keys};
+      check_offsets(call_, key_offsets_ = key_offsets, problem_.keys, of_slots);
+      call_.require_shape(key_offsets_, query_offsets_.sizes);
+      problem_.key_offsets = ints_of(key_offsets_);
+    }
+    if (used_keys_) set_used_keys(max_keys);
+  }
+
+  void set_used_keys(Index max_keys) {
+    check_counts(call_, used_keys_, problem_.batch);
+    problem_.used_keys = ints_of(used_keys_);
+    for (int i = 0; !call_.on_gpu() && i < problem_.batch; ++i) {
+      const int used = problem_.used_keys[i], room = problem_.sequence(i).keys;
+      call_.require(used == room, "seqused_k is ", used, " for sequence ", i, ", which has room for only ", room,
+                    " keys");
+      call_.require(used <= max_keys, "max_seqlen_k is ", max_keys, ", but sequence ", i, " has ", used, " keys");
+      if (paged_) require_pages(call_, problem_.pages, table_, i, 0, used);
+    }
   }
 
   // Self-attention over the packed rows of a padded batch.
@@ -173,18 +200,23 @@ class Attention {
   }
 
   // The heads of one token lie side by side, which is how a linear reads them.
-  Operand empty_like(const Operand& x) const {
-    if (packed_) return call_.empty(x.sizes, x.type);
-    const Index dim = problem_.head_dim, token = greater<Index>(x.size(1), 1) * dim;
-    return call_.empty(x.sizes, {greater<Index>(x.size(2), 1) * token, dim, token, 1}, x.type);
+  Operand empty_heads(const Shape& sizes) const {
+    if (packed_) return call_.empty(sizes, q_.type);
+    const Index dim = sizes[3], token = greater<Index>(sizes[1], 1) * dim;
+    return call_.empty(sizes, {greater<Index>(sizes[2], 1) * token, dim, token, 1}, q_.type);
   }
 
+  // From here on q, k and v may be padded.
   void read_inputs() {
     problem_.q = readable(q_);
     problem_.k = readable(k_);
     problem_.v = readable(v_);
+    problem_.head_dim = q_.size(-1);
+    problem_.value_dim = v_.size(-1);
   }
 
+  Shape out_shape() const { return q_.sizes.without_last().followed_by({v_.size(-1)}); }
+  Shape lse_shape() const { return packed_ ? Shape{q_.size(1), q_.size(0)} : q_.sizes.without_last(); }
   Shape log_sums_shape() const { return q_.sizes.without_last().followed_by({2}); }
 
   Shape scores() const {
@@ -203,56 +235,53 @@ class Attention {
                   ", which does not broadcast to [batch, heads, queries, keys] = ", scores());
   }
 
-  // Only the CPU can look at the values without stalling a stream.
-  Operand checked_offsets(Operand offsets, int tokens, const char* longest_name, Index longest) const {
-    call_.require_on_device(offsets);
-    call_.require(offsets.type == ScalarType::Int, offsets.name, " is ", type_name(offsets.type),
-                  ", but must be int32");
-    call_.require(offsets.rank() == 1 && offsets.size(0) >= 1, offsets.name, " has shape ", offsets.sizes,
-                  ", but must be [sequences + 1]");
-    call_.require(longest >= 0, longest_name, " is ", longest, ", but must not be negative");
-    if (!offsets.last_axis_is_dense()) offsets = call_.dense_copy(offsets);
-    if (call_.on_gpu()) return offsets;
-
-    const int* at = static_cast<const int*>(offsets.data);
-    call_.require(at[0] == 0, offsets.name, " starts at ", at[0], ", but must start at 0");
-    for (Index i = 1; i < offsets.size(0); ++i) {
-      call_.require(at[i] >= at[i - 1], offsets.name, " falls from ", at[i - 1], " to ", at[i], " at index ", i);
-      call_.require(at[i] <= tokens, offsets.name, " reaches ", at[i], ", but there are only ", tokens, " tokens");
-      call_.require(at[i] - at[i - 1] <= longest, longest_name, " is ", longest, ", but sequence ", i - 1, " has ",
-                    at[i] - at[i - 1], " tokens");
-    }
-    return offsets;
-  }
-
   Strided heads_of(const Operand& x) const {
     Strided strided = x.strided();
     if (packed_) std::swap(strided.strides[1], strided.strides[2]);
     return strided;
   }
 
-  // The kernels need a dense last axis, and on a GPU rows that start on 16 bytes. Anything else is copied.
+  // For a tensor that is shaped like `lse`.
+  Strided by_query(const Operand& x) const {
+    if (!x) return {};
+    return {x.data, {packed_ ? 0 : x.stride(0), x.stride(-2), x.stride(-1)}, x.dtype};
+  }
+
+  // The kernels need a dense last axis, and on a GPU rows of whole runs that start on 16 bytes. Anything else is
+  // copied.
   Strided readable(Operand& x) const {
     const bool aligned = !call_.on_gpu() || cuda::is_aligned(x.strided(), cuda::kWidestAccess / size_of(x.dtype));
-    if (!x.last_axis_is_dense() || !aligned) x = call_.dense_copy(x);
+    if (needs_padding(x)) {
+      x = padded_copy(x);
+    } else if (!x.last_axis_is_dense() || !aligned) {
+      x = call_.dense_copy(x);
+    }
     return heads_of(x);
   }
 
-  // Masks make tiles uneven, so each thread takes the next one as it becomes free.
-  void run_on_cpu() const {
-    const auto kernel = cpu::kernels().attention;
-    const Index items = cpu::attention_items(problem_);
-    std::atomic<Index> next = 0;
-    call_.in_parallel(items, Index(cpu::kTileQueries) * greater(problem_.keys, 1) * problem_.head_dim,
-                      [&](Index, Index) {
-                        for (Index item; (item = next++) < items;) kernel(problem_, item, item + 1);
-                      });
+  Operand writable(const Operand& result) const { return needs_padding(result) ? padded_like(result) : result; }
+
+  void copy_back(const Operand& result, const Operand& written) const {
+    if (needs_padding(result)) call_.copy(result, written.view(result.sizes, written.strides));
   }
 
-  Operand q_, k_, v_, empty_rows_, query_offsets_, key_offsets_, seed_;
+  bool needs_padding(const Operand& x) const { return call_.on_gpu() && x.size(-1) % kGpuHeadStep != 0; }
+
+  Operand padded_like(const Operand& x) const {
+    return call_.zeros(x.sizes.without_last().followed_by({ceil_div<Index>(x.size(-1), kGpuHeadStep) * kGpuHeadStep}),
+                       x.type);
+  }
+
+  Operand padded_copy(const Operand& x) const {
+    const Operand padded = padded_like(x);
+    call_.copy(padded.view(x.sizes, padded.strides), x);
+    return padded;
+  }
+
+  Operand q_, k_, v_, empty_rows_, query_offsets_, key_offsets_, used_keys_, table_, seed_;
   PlanTensors plan_;
   const Call call_;
-  const bool packed_;
+  const bool packed_, paged_;
   AttentionProblem problem_ = {};
 };
 

@@ -1,4 +1,5 @@
-// Other names for the attention op: the two public ones, and four that stored programs may call.
+// Other names for the attention op: the two public ones, one behind the functions that need more, and four that stored
+// programs may call.
 #include "ops/attention_arguments.h"
 #include "ops/call.h"
 
@@ -15,21 +16,28 @@ AttentionArguments scoring(Tensor q, Tensor k, Tensor v, Scale scale, double sof
 }
 
 Tensor attention(Tensor q, Tensor k, Tensor v, OptionalTensor mask, Scale scale, bool causal, int64_t window_left,
-                 int64_t window_right, double softcap, double dropout_p, OptionalTensor bias) {
+                 int64_t window_right, double softcap, double dropout_p, OptionalTensor bias, OptionalTensor sinks) {
   AttentionArguments a = scoring(q, k, v, scale, softcap, dropout_p);
   a.causal = causal, a.window_left = window_left, a.window_right = window_right;
-  a.mask = mask, a.bias = bias;
+  a.mask = mask, a.bias = bias, a.sinks = sinks;
   return std::get<0>(attend("attention", a));
 }
 
 Tensor attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, int64_t max_seqlen_q,
                         int64_t max_seqlen_k, Scale scale, bool causal, int64_t window_left, int64_t window_right,
-                        double softcap, double dropout_p) {
+                        double softcap, double dropout_p, OptionalTensor sinks, OptionalTensor seqused_k,
+                        OptionalTensor block_table) {
   AttentionArguments a = scoring(q, k, v, scale, softcap, dropout_p);
   a.causal = causal, a.window_left = window_left, a.window_right = window_right;
   a.cu_seqlens_q = cu_seqlens_q, a.max_seqlen_q = max_seqlen_q;
   a.cu_seqlens_k = cu_seqlens_k, a.max_seqlen_k = max_seqlen_k;
+  a.sinks = sinks, a.seqused_k = seqused_k, a.block_table = block_table;
   return std::get<0>(attend("attention_varlen", a));
+}
+
+std::tuple<Tensor, OptionalTensor> differentiable(const AttentionArguments& a) {
+  const auto [out, lse, log_sums] = attend(a.public_name(), a);
+  return {out, lse};
 }
 
 Tensor planned(Tensor q, Tensor k, Tensor v, Scale scale, double softcap, Number lowest_offset, Number highest_offset,
@@ -72,7 +80,7 @@ AttentionArguments training(Tensor q, Tensor k, Tensor v, OptionalTensor bias, O
   a.lowest_offset = lowest_offset, a.highest_offset = highest_offset;
   if (!lowest_offset && !highest_offset) a.causal = causal, a.window_left = window_left, a.window_right = window_right;
   a.plan_bits = plan_bits, a.plan_blocks = plan_blocks;
-  a.bias = bias, a.mask = mask, a.empty_rows = empty_rows, a.seed = seed, a.with_lse = true;
+  a.bias = bias, a.mask = mask, a.empty_rows = empty_rows, a.seed = seed, a.with_log_sums = true;
   return a;
 }
 
@@ -84,19 +92,23 @@ template <class... Parameters>
 struct Training<AttentionArguments(Parameters...)> {
   static std::tuple<Tensor, Tensor> forward(Parameters... values) {
     const AttentionArguments a = training(values...);
-    const auto [out, log_sums] = attend(a.public_name(), a);
+    const auto [out, lse, log_sums] = attend(a.public_name(), a);
     return {out, log_sums};
   }
 
-  static AttentionDerivatives backward(Tensor d_out, Tensor out, Tensor log_sums, bool for_biases, bool reproducible,
-                                       Parameters... values) {
-    return attend_backward({d_out, out, log_sums, for_biases, reproducible}, training(values...));
+  static std::tuple<Tensor, Tensor, Tensor, Tensor> backward(Tensor d_out, Tensor out, Tensor log_sums, bool for_biases,
+                                                             bool reproducible, Parameters... values) {
+    AttentionArguments a = training(values...);
+    a.deterministic = reproducible;
+    const auto [dq, dk, dv, d_scores, deltas] = attend_backward({d_out, out, log_sums, {}, for_biases}, a);
+    return {dq, dk, dv, d_scores};
   }
 };
 
 void implement(Library library) {
   library.add<attention>("attention");
   library.add<attention_varlen>("attention_varlen");
+  library.add<differentiable>("_differentiable_attention");
   library.add<planned>("_attention");
   library.add<packed>("_packed_attention");
   library.add<Training<decltype(training)>::forward>("_attention_forward");
@@ -108,12 +120,14 @@ void implement(Library library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, "
-      "SymInt window_left=-1, SymInt window_right=-1, float softcap=0.0, float dropout_p=0.0, Tensor? bias=None) "
-      "-> Tensor");
+      "SymInt window_left=-1, SymInt window_right=-1, float softcap=0.0, float dropout_p=0.0, Tensor? bias=None, "
+      "Tensor? sinks=None) -> Tensor");
   library.def(
       "attention_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, "
       "SymInt max_seqlen_k, float? scale=None, bool causal=False, SymInt window_left=-1, SymInt window_right=-1, "
-      "float softcap=0.0, float dropout_p=0.0) -> Tensor");
+      "float softcap=0.0, float dropout_p=0.0, Tensor? sinks=None, Tensor? seqused_k=None, Tensor? block_table=None) "
+      "-> Tensor");
+  library.def(("_differentiable_attention(" + AttentionArguments::schema() + ") -> (Tensor, Tensor?)").c_str());
 
   library.def(
       "_attention(Tensor q, Tensor k, Tensor v, float? scale, float softcap, SymInt? lowest_offset, "

@@ -32,7 +32,13 @@ struct AttentionArguments {
   OptionalTensor cu_seqlens_q, cu_seqlens_k;
   int64_t max_seqlen_q = 0, max_seqlen_k = 0;
 
-  bool with_lse = false;  // also give the log-sum-exp, as AttentionProblem::log_sums describes it
+  OptionalTensor sinks;
+  OptionalTensor seqused_k, block_table;  // with a table, k and v are [pages, page_size, heads, dim]
+  OptionalTensor alibi_slopes;            // [heads] or [batch, heads]
+
+  bool with_lse = false;       // also give the log-sum-exp, as [batch, heads, queries] or [heads, tokens]
+  bool with_log_sums = false;  // and as the backward takes it, which AttentionProblem::log_sums describes
+  bool deterministic = false;  // of the backward. The forward always is.
 
   bool is_packed() const { return offsets || cu_seqlens_q; }
   const char* public_name() const { return is_packed() ? "attention_varlen" : "attention"; }
@@ -74,21 +80,30 @@ struct AttentionArguments {
     visit("Tensor? cu_seqlens_k=None", cu_seqlens_k);
     visit("SymInt max_seqlen_q=0", max_seqlen_q);
     visit("SymInt max_seqlen_k=0", max_seqlen_k);
+    visit("Tensor? sinks=None", sinks);
+    visit("Tensor? seqused_k=None", seqused_k);
+    visit("Tensor? block_table=None", block_table);
+    visit("Tensor? alibi_slopes=None", alibi_slopes);
     visit("bool with_lse=False", with_lse);
+    visit("bool with_log_sums=False", with_log_sums);
+    visit("bool deterministic=False", deterministic);
   }
 };
 
-// `op` names the caller in error messages. Gives the result, and the log-sum-exp if the arguments ask for it.
-std::tuple<Tensor, OptionalTensor> attend(const char* op, const AttentionArguments& arguments);
+// `op` names the caller in error messages. Gives the result, and `lse` and `log_sums` if the arguments ask for them.
+using Attended = std::tuple<Tensor, OptionalTensor, OptionalTensor>;
+Attended attend(const char* op, const AttentionArguments& arguments);
 
 // What the backward takes besides.
 struct AttentionResults {
   Tensor d_out, out, log_sums;
-  bool for_biases, reproducible;
+  OptionalTensor d_lse;
+  bool for_biases;
 };
 
-// Gives dq, dk and dv, and if `for_biases` the scores' gradient as [batch, heads, queries, keys] in fp32.
-using AttentionDerivatives = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+// Gives dq, dk and dv; if `for_biases` the scores' gradient as [batch, heads, queries, keys]; and with sinks each
+// query's out . d_out, shaped like `lse`. The last two are fp32.
+using AttentionDerivatives = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 AttentionDerivatives attend_backward(const AttentionResults& results, const AttentionArguments& arguments);
 
 }  // namespace fusedops::ops

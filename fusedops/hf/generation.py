@@ -12,6 +12,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from fusedops.decoding.decoder import Decoder
 from fusedops.decoding.loop import Loop, Search, Step
+from fusedops.hf import NAME
 from fusedops.hf.continuation import Continuation
 from fusedops.hf.search import check_search, max_length, read_search
 from fusedops.hf.step import Names, decode
@@ -64,7 +65,9 @@ def _generate(
 
 def _check_model(model: Any, prompt: Tensor) -> None:
     require(huggingface.supports_a_static_cache(model), "the model does not support a cache of fixed size")
-    require(huggingface.attention_implementation(model) in ("sdpa", "eager"), "its attention is another library's")
+    require(
+        huggingface.attention_implementation(model) in ("sdpa", "eager", NAME), "its attention is another library's"
+    )
     require(prompt.device == model.device and prompt.device.type in ("cpu", "cuda"), "the prompt is on another device")
     require(len(set(getattr(model, "hf_device_map", {}).values())) <= 1, "the model lies on several devices")
     require(prompt.dim() == 2 and prompt.numel() > 0, "the prompt is not a batch of tokens")

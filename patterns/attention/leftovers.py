@@ -23,7 +23,7 @@ def unfused_attention(graph: Graph, reported: Container[Node]) -> Iterator[Refus
         if node.op != "call_function" or node in reported or is_ours(node):
             continue
         if name == "flex_attention":
-            yield Limit("it calls flex_attention, which Inductor compiles", 'use attn_implementation="sdpa"', node)
+            yield Limit("it calls flex_attention with a score_mod or a mask that only Inductor can compile", at=node)
         elif re.search("attention|attn", name):
             where = "on a tensor subclass, or inside torch.func" if "opaque" in node.meta else "directly"
             yield Limit(f"it calls `{name}` {where}", at=node)

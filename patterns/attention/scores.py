@@ -65,6 +65,7 @@ class Scores:
     empty_row: float | str = math.nan  # what a row of -inf gives, or "mean" for the mean of V
     visibility: Visibility = field(default_factory=Visibility)
     dropout: float = 0.0
+    sinks: Node | None = None
 
     def add(self, addend: Any, in_half: bool = False, rounded_to: torch.dtype | None = None) -> None:
         """An additive mask that only hides is read as the boolean mask that it was made from."""
@@ -122,7 +123,13 @@ class Scores:
             else:
                 biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
         require(len(biases) <= 2, "it adds more than two tensors to the scores")
+        if self._sinks_outweigh_fills():
+            self.empty_row = 0.0
         return biases
+
+    def _sinks_outweigh_fills(self) -> bool:
+        """Learned ones are taken to lie far above any fill. They then have all the weight of a row with no key."""
+        return self.sinks is not None and "parameter" in _before_moves(self.sinks).meta
 
     def _require_no_later_gradient(self, hiding: Hiding, later: list[Node | Hiding]) -> None:
         learned = any(isinstance(step, Node) and may_need_gradient(step) for step in later)
@@ -131,7 +138,7 @@ class Scores:
 
     def _gradient_passes_the_fill(self, hiding: Hiding) -> bool:
         """A row with no key has uniform weights, yet autograd sends a gradient to all that is added to its fill."""
-        if not self.edit.trains or hiding.fill == -math.inf:
+        if not self.edit.trains or hiding.fill == -math.inf or self._sinks_outweigh_fills():
             return False
         seen = Visibility()
         seen.restrict(hiding.mask, hiding.truth)
@@ -217,7 +224,7 @@ def _choice(node: Node) -> tuple[Any, Hiding] | None:
     return None
 
 
-def _is_row_maximum(node: Any, scores: Node) -> bool:
+def is_row_maximum(node: Any, scores: Node) -> bool:
     """Whether the node is each row's largest score. Subtracting that does not change a softmax."""
     node = first(node) if calls(node, aten.detach) else node
     if calls(node, operator.getitem) and node.args[1] == 0 and calls(first(node), aten.max):
@@ -302,7 +309,7 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
             scores.query_scalings.append((node.target, regrouped(other, node)))
         elif calls(node, aten.add):
             scores.add(regrouped(other, node), in_half)
-        elif calls(node, aten.sub) and not (node is path[-1] and _is_row_maximum(other, before)):
+        elif calls(node, aten.sub) and not (node is path[-1] and is_row_maximum(other, before)):
             require(
                 is_tensor(other) and value(other).dtype in FLOATS, "a constant or an integer is taken from its scores"
             )

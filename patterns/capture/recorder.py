@@ -1,6 +1,6 @@
 """Runs Dynamo's graph under `make_fx`, and copies over as they are the calls that tracing would lose."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
@@ -11,14 +11,15 @@ from torch.fx import GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 
 from fusedops.internals.dispatch import HigherOrderOperator, no_torch_function, tree_leaves
-from fusedops.internals.graphs import AUTOCAST_CALLS, end_of
+from fusedops.internals.graphs import AUTOCAST_CALLS, FLEX_ATTENTION, end_of
 from fusedops.ops.sharding import has_shards
 from fusedops.patterns.capture.fast_paths import SPELLED_OUT
+from fusedops.patterns.capture.flex import SPELLED, spell_out
 from fusedops.patterns.capture.foreign import effect_of, has_foreign, transforms, writes
 from fusedops.patterns.capture.shards import Shards, example
 from fusedops.patterns.capture.vmapped import ScalarVmap
 from fusedops.patterns.graph.nodes import KEPT_META
-from fusedops.refusal import Refusal, require
+from fusedops.refusal import NoMatch, Refusal, require
 
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -98,6 +99,8 @@ class Recorder(Interpreter):
         elif has_foreign(examples) and not _has_own_backward(n):
             require(not writes(n), "it writes a DTensor, a sparse tensor or another subclass in place")
             result = self.shards.run(n) if has_shards(tensors_of(examples)) else self.carry_over(n)
+        elif n.target is FLEX_ATTENTION:
+            result = self._record_flex(n)
         elif isinstance(n.target, HigherOrderOperator) or _has_own_backward(n):
             result = self.carry_over(n, "writes")
         else:
@@ -114,6 +117,16 @@ class Recorder(Interpreter):
             last = last.next
             last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
         return result
+
+    def _record_flex(self, node: Node) -> Any:
+        """It writes nothing, and its results are its own."""
+        spelled = {}
+        with suppress(NoMatch):
+            spelled[SPELLED] = self.traced(spell_out(self.module, node, self.fetch_args_kwargs_from_env(node)[0]))
+        copy = self._copy(node)
+        copy.kwargs = {**copy.kwargs, **spelled}
+        self.track(example(node), copy)
+        return example(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return SPELLED_OUT.get(target, target)(*args, **kwargs)

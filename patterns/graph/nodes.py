@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.internals.dispatch import HigherOrderOperator, schema_of
-from fusedops.internals.graphs import TO_COPY, UNSAFE_VIEW
+from fusedops.internals.graphs import FLEX_ATTENTION, TO_COPY, UNSAFE_VIEW
 from fusedops.patterns.graph.guards import assumed
 from fusedops.refusal import require
 
@@ -81,8 +81,8 @@ def is_written(*nodes: Node) -> bool:
 
 
 def is_opaque(node: Node) -> bool:
-    """A call that the retrace carried over as it was."""
-    return isinstance(node.target, HigherOrderOperator) or "opaque" in node.meta
+    """A call that the retrace carried over as it was, and whose effects we do not know."""
+    return (isinstance(node.target, HigherOrderOperator) and node.target is not FLEX_ATTENTION) or "opaque" in node.meta
 
 
 def trains(graph: Graph) -> bool:

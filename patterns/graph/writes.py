@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusedops.internals.dispatch import HigherOrderOperator, OpOverload, schema_of, tree_leaves
+from fusedops.internals.graphs import FLEX_ATTENTION
 from fusedops.patterns.graph.nodes import arguments, aten, calls, is_opaque
 
 
@@ -24,7 +25,7 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
 
 def written_inputs(node: Node) -> list[Node]:
     """What the node may write. A higher-order op, such as a Triton kernel, may write anything that it is given."""
-    if isinstance(node.target, HigherOrderOperator) or node.meta.get("opaque") == "writes":
+    if (isinstance(node.target, HigherOrderOperator) and is_opaque(node)) or node.meta.get("opaque") == "writes":
         return node.all_input_nodes
     if not isinstance(node.target, OpOverload):
         return []
@@ -49,7 +50,7 @@ def is_pure(node: Node) -> bool:
         drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False
         effects = drawn or node.is_impure(impure_random=False) or bool(written_inputs(node))
         return node.target.namespace in ("aten", "fusedops") and not effects
-    return node.target is operator.getitem
+    return node.target is operator.getitem or node.target is FLEX_ATTENTION
 
 
 def erase_unused(graph: Graph) -> None:

@@ -91,7 +91,7 @@ def attention_at(node: Node) -> AttentionCall:
     call = AttentionCall.of(node)
     call.require_only(
         *("q", "k", "v", "scale", "softcap", "lowest_offset", "highest_offset", "plan_bits", "plan_blocks"),
-        *("bias", "second_bias", "empty_rows", "dropout_p"),
+        *("bias", "second_bias", "empty_rows", "dropout_p", "sinks"),
     )
     is_usual = call.empty_rows is None or calls(call.empty_rows, aten.mean, aten.full_like)
     require(is_usual, "an attention has its own result for queries with no key", at=node)

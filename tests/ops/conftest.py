@@ -15,9 +15,9 @@ def dtype(request):
 def qkv(device, dtype):
     need_attention(device, dtype)
 
-    def make(queries=113, keys=203, dim=64, batch=2, heads=4, kv_heads=2):
-        shapes = [(heads, queries), (kv_heads, keys), (kv_heads, keys)]
-        return [random(batch, *shape, dim, device=device, dtype=dtype) for shape in shapes]
+    def make(queries=113, keys=203, dim=64, batch=2, heads=4, kv_heads=2, value_dim=None):
+        shapes = [(heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim or dim)]
+        return [random(batch, *shape, device=device, dtype=dtype) for shape in shapes]
 
     return make
 
@@ -29,10 +29,11 @@ def packed(request, device, dtype):
     if request.param and device == "cpu":
         pytest.skip("the CPU has one kernel for all lengths")
 
-    def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0):
+    def make(query_lengths, key_lengths=None, dim=64, heads=4, kv_heads=2, spare=0, value_dim=None):
         key_lengths = key_lengths or query_lengths
         shapes = [(sum(query_lengths) + spare, heads)] + 2 * [(sum(key_lengths) + spare, kv_heads)]
-        tensors = [random(*shape, dim, device=device, dtype=dtype) for shape in shapes]
+        dims = dim, dim, value_dim or dim
+        tensors = [random(*shape, size, device=device, dtype=dtype) for shape, size in zip(shapes, dims, strict=True)]
         lengths = query_lengths, key_lengths
         bounds = (max([request.param, *each]) for each in lengths)
         return [*tensors, *(offsets(each, device) for each in lengths), *bounds]

@@ -40,6 +40,10 @@ def samples(device, dtype=torch.float16):
     training |= {"causal": True, "window_left": -1, "window_right": -1, "softcap": 0.0, "dropout_p": 0.1}
     flash = heads | {"plan_bits": bits, "plan_blocks": blocks, "bias": make(4, 70, 70), "highest_offset": 9}
     outer = {"d_out": make(2, 4, 70, 32), "out": make(2, 4, 70, 32), "log_sums": make(2, 4, 70, 2).float() + 4}
+    appended = {name: make(2, 3, 2, 32) for name in "qkv"} | {
+        name: make(2, 16, 2, 32) for name in ("k_cache", "v_cache")
+    }
+    appended |= {"cos": make(16, 8), "sin": make(16, 8)}
     gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}
     projected = {
         "x": make(3, 5, 64),
@@ -69,8 +73,12 @@ def samples(device, dtype=torch.float16):
         "gated_linear": {"x": make(3, 5, 64), "gate_weight": make(32, 64), "up_weight": make(32, 64)},
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
         "linear_cross_entropy": loss,
-        "_flash_attention": flash | {"with_lse": True},
-        "_flash_attention_backward": outer | {"for_biases": True, "reproducible": False} | flash,
+        "_flash_attention": flash | {"with_lse": True, "with_log_sums": True},
+        "_differentiable_attention": heads | {"v": make(2, 2, 70, 16), "sinks": make(4), "with_lse": True},
+        "_attention_append": appended | {"lengths": ends[:2] // 6, "table": ends[:2, None] // 30},
+        "_flash_attention_backward": outer
+        | {"for_biases": True, "sinks": make(4), "d_lse": make(2, 4, 70).float()}
+        | flash,
         "_attention_forward": training,
         "_attention_backward": outer | {"for_biases": True, "reproducible": False} | training,
         "_norm_backward": undone | {"residual_dtype": None, "weight_dtype": wide, "bias_dtype": own},

@@ -40,8 +40,8 @@ def test_a_call_is_frozen_and_takes_names_only():
 @pytest.mark.parametrize("name", ["attention", "attention_varlen", "_attention", "_packed_attention"])
 def test_an_adapter_gives_what_the_attention_op_does(device, name):
     call = DECLARED[op(name)](**samples(device)[name]).replace(scale=0.3, softcap=2.0)
-    result, log_sums = call.to(AttentionCall).run()
-    assert torch.equal(call.run(), result) and log_sums is None
+    result, lse, log_sums = call.to(AttentionCall).run()
+    assert torch.equal(call.run(), result) and lse is log_sums is None
 
 
 @pytest.mark.parametrize("form", ["attention", "attention_varlen", "_packed_attention"])
@@ -50,14 +50,17 @@ def test_the_released_training_ops_give_what_the_attention_op_does(device, form)
     call = DECLARED[op(form)](**samples(device)[form]).to(AttentionCall, scale=0.3, softcap=2.0, **drops)
     renamed = {"cu_seqlens_q": "query_offsets", "max_seqlen_q": "max_queries", "offsets": "query_offsets"}
     renamed |= {"cu_seqlens_k": "key_offsets", "max_seqlen_k": "max_keys", "padded_length": "max_queries"}
-    out, log_sums = call.replace(with_lse=True).run()
+    out, _, log_sums = call.replace(with_log_sums=True).run()
     torch.testing.assert_close(
         call.to(DECLARED[op("_attention_forward")], renamed).run(), (out, log_sums), rtol=0, atol=0
     )
-    more = {"d_out": torch.randn_like(out), "out": out, "log_sums": log_sums, "for_biases": False, "reproducible": True}
-    released = call.to(DECLARED[op("_attention_backward")], renamed, **more).run()
+    more = {"d_out": torch.randn_like(out), "out": out, "log_sums": log_sums, "for_biases": False}
+    released = call.to(DECLARED[op("_attention_backward")], renamed, **more, reproducible=True).run()
     torch.testing.assert_close(
-        released, call.to(DECLARED[op("_flash_attention_backward")], **more).run(), rtol=0, atol=0
+        released,
+        call.to(DECLARED[op("_flash_attention_backward")], **more, deterministic=True).run()[:4],
+        rtol=0,
+        atol=0,
     )
 
 

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from tests.accuracy import check_op
 from tests.reference import ACTIVATIONS
-from tests.tensors import LAYOUTS, offsets, random, runs_attention
+from tests.tensors import LAYOUTS, ints, offsets, paged, random, runs_attention
 
 dtypes = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 head_sizes = st.sampled_from([16, 48, 64, 128, 168])
+head_pairs = st.sampled_from([(64, 64), (128, 128), (192, 128), (20, 44), (320, 64)])
 windows = st.just(-1) | st.integers(0, 200)
 score_options = st.fixed_dictionaries(
     {
@@ -57,6 +58,27 @@ def test_attention_varlen(device, data, dim, options, spare):
     q = make(sum(queries) + spare, kv_heads * group, dim)
     k, v = (make(sum(keys) + spare, kv_heads, dim) for _ in "kv")
     check_op("attention_varlen", q, k, v, offsets(queries, device), offsets(keys, device), 270, 270, **options)
+
+
+@given(data=st.data(), dims=head_pairs, options=score_options, most_queries=st.sampled_from([4, 200]))
+def test_attention_with_sinks_and_its_log_sum_exp(device, data, dims, options, most_queries):
+    make = maker(data, device, attention=True)
+    batch, kv_heads, group, queries, keys = sizes(data, 3, 2, 3, most_queries, 400)
+    q, (k, v) = make(batch, kv_heads * group, queries, dims[0]), (make(batch, kv_heads, keys, dim) for dim in dims)
+    check_op("attention", q, k, v, sinks=make(kv_heads * group), return_lse=True, **options)
+
+
+@given(data=st.data(), dims=head_pairs, options=score_options, most_queries=st.sampled_from([1, 8, 200]))
+def test_paged_attention(device, data, dims, options, most_queries):
+    make = maker(data, device, attention=True)
+    count, kv_heads, group, steps = sizes(data, 6, 2, 3, 9)
+    queries, keys = (
+        data.draw(st.lists(st.integers(0, n), min_size=count, max_size=count)) for n in (most_queries, 400)
+    )
+    q = make(sum(queries) + 2, kv_heads * group, dims[0])
+    k, v, table = paged(keys, 16 * steps, [(kv_heads, dim) for dim in dims], device, q.dtype)
+    pages = {"seqused_k": ints(keys, device), "block_table": table, "return_lse": True}
+    check_op("attention_varlen", q, k, v, offsets(queries, device), None, most_queries, 400, **pages, **options)
 
 
 @given(data=st.data(), name=st.sampled_from(["add_layer_norm", "add_rms_norm"]), unit=st.sampled_from([1, 8, 64]))

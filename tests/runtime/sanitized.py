@@ -5,8 +5,9 @@ from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops import _native
+from fusedops.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from fusedops.ops.library import TYPE_NUMBERS
-from tests.tensors import offsets, runs_attention
+from tests.tensors import ints, offsets, runs_attention
 
 ops = torch.ops.fusedops
 
@@ -21,7 +22,27 @@ def backward(function, *args, **options):
     torch.autograd.backward(results, results)
 
 
+def pages_and_other_heads():
+    lengths = [ints(each, "cuda") for each in ([33, 0, 48], [-7, 2**31 - 1, 49])]
+    tables = [ints(each, "cuda") for each in ([[4, 0, 2]] * 3, [[-1, 5, 2**31 - 1], [-(2**31), 0, 9], [1, 2, -1]])]
+    k, v, rows, turn = make(5, 16, 1, 40), make(5, 16, 1, 24), make(150, 2, 40), make(20, 8)
+    for used, table in zip(2 * lengths, [*tables, *tables[::-1]], strict=True):
+        extras = {"seqused_k": used, "sinks": make(2), "return_lse": True}
+        for queries, bound in [([1, 0, 3], 3), ([70, 1, 70], 3), ([70, 1, 70], 70), ([70, 1, 70], 1000)]:
+            ends = offsets(queries, "cuda")
+            fusedops.attention_varlen(rows, k, v, ends, None, bound, bound, block_table=table, **extras)
+        backward(fusedops.attention_varlen, rows, rows, rows, ends, ends, 1000, 1000, **extras)
+        new = make(3, 2, 2, 40), k, v, make(3, 2, 1, 40), make(3, 2, 1, 24), turn, turn, used
+        flash_attn_with_kvcache(*new, block_table=table, alibi_slopes=make(3, 2).float())
+        flash_attn_with_kvcache(*new, cache_batch_idx=table[:, 0])
+    for dim, value_dim in [(20, 3), (168, 104), (264, 392)]:
+        q, k, v = make(1, 70, 2, dim), make(1, 93, 1, dim), make(1, 93, 1, value_dim)
+        backward(flash_attn_func, q, k, v)
+        flash_attn_func(q[:, :1], k, v)
+
+
 def main():
+    pages_and_other_heads()
     mask, ends = (torch.rand(1, 1, 131, 203) > 0.3).cuda(), offsets([70, 0, 131], "cuda")
     bad = torch.tensor([-9, 2**31 - 1, 5, 900], dtype=torch.int32).cuda()
     for dim, dtype in [(40, torch.float16), (128, torch.float16), (40, torch.float32)]:

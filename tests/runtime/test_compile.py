@@ -15,6 +15,7 @@ KERNELS = [
     "attention_plan",
     "attention_decode",
     "attention_merge",
+    "attention_append",
     "attention_backward_prepare",
     "attention_backward_hopper",
     "attention_kept_rows",

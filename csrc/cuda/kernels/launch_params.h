@@ -14,6 +14,9 @@ constexpr int kHopperSharedBytes = 227 * 1024;
 constexpr int kBoxColumns = 64;
 constexpr int kBoxRowBytes = 128;
 
+// The channels of a result that attention's registers hold. A wider one is made in two halves.
+constexpr int kMaxResultDim = 256;
+
 // The driver's CUtensorMap.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
@@ -60,9 +63,10 @@ struct BackwardParams {
   AttentionParams common;
   Strided own[2], streamed[2];  // q and d_out, or k and v
   Strided results[2];           // dq, or dk and dv
-  Strided d_scores;
+  Strided d_scores, d_lse, deltas;
   QueryTerms terms;
   int query_heads;
+  int part;  // which half of its result a pass makes, past kMaxResultDim
 };
 
 struct HopperBackwardParams {
@@ -118,7 +122,7 @@ struct DecodeParams {
   AttentionProblem problem;
   int row_tiles, splits;
 
-  // [batch, kv_heads, row_tiles, splits, kTileRows, head_dim + 2]. Without these, a tile's blocks are a cluster, and
+  // [batch, kv_heads, row_tiles, splits, kTileRows, value_dim + 2]. Without these, a tile's blocks are a cluster, and
   // their number divides kTileRows.
   float* partials;
 };

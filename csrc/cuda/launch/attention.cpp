@@ -17,7 +17,7 @@ constexpr Kernel kAmpere = {"attention/ampere.cuh", "fusedops_attention_ampere"}
 constexpr int kWholeSide = 96;
 
 bool is_one_tile(const AttentionProblem& problem, const Card& card) {
-  return runs_on_wgmma(problem, card) && !problem.is_packed() && problem.head_dim <= 64 && !has_bias(problem) &&
+  return runs_on_wgmma(problem, card) && !problem.is_packed() && problem.widest_dim() <= 64 && !has_bias(problem) &&
          !problem.dropout.is_on() && greater(problem.queries, problem.keys) <= kWholeSide;
 }
 
@@ -37,33 +37,41 @@ bool wants_counter(const AttentionProblem& problem, int work, const Card& card) 
 // when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
 // It has no registers for dropout, a second bias, or a bias that is read by position.
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
-  const int dim = padded_head_dim(problem);
+  const HeadDims dims(problem);
+  if (dims.head > kMaxResultDim) return {64, 32};  // all that shared memory holds
+  if (const char* e = getenv("FO_TILE")) return {atoi(e) / 1000, atoi(e) % 1000};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool slanted = has_band(problem) || problem.plan.queries > 1;
   const bool heavy = problem.dropout.is_on() || problem.biases[problem.is_packed() ? 0 : 1].dtype != Dtype::kNone;
-  const bool tall = dim <= 64 && !heavy && rows > 128 * card.sms &&
+  const bool tall = dims.widest() <= 64 && !heavy && rows > 128 * card.sms &&
                     (slanted ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
-  return {tall ? 192 : 128, dim > 128 || has_bias(problem) ? 64 : 128};
+  return {tall ? 192 : 128, dims.head > 192 || dims.value > 128 || has_bias(problem) ? 64 : 128};
+}
+
+int ampere_bytes(Tile tile, const AttentionProblem& problem) {
+  const HeadDims dims(problem);
+  return ((tile.queries + tile.keys) * dims.head + tile.keys * dims.value) * size_of(problem.q.dtype);
 }
 
 // Four warps take 32 queries each where registers allow, which halves the shared-memory reads of K and V. Failing that,
 // a longer tile of keys saves barriers, if two blocks still fit an SM.
 Tile ampere_tile(const AttentionProblem& problem, const Card& card) {
-  const int dim = padded_head_dim(problem), row_bytes = dim * size_of(problem.q.dtype);
+  constexpr int kLeastKeys = 16;
+  const int dim = HeadDims(problem).widest();
   Tile tile = {64, 64};
   if (problem.q.dtype == Dtype::kFloat32) {
     tile.keys = 32;
   } else if (dim <= 96 && !has_bias(problem) && !problem.dropout.is_on()) {
     tile.queries = 128;
   } else if (dim == 128 && !has_bias(problem) && !problem.dropout.is_on() &&
-             2 * (64 + 2 * 128) * row_bytes <= card.shared_bytes) {
+             2 * ampere_bytes({64, 128}, problem) <= card.shared_bytes) {
     tile.keys = 128;
   } else if (dim > 192) {
     tile.keys = 32;
   }
   if (const int side = short_side(problem)) tile = {side, lesser(tile.keys, side)};
-  while ((tile.queries + 2 * tile.keys) * row_bytes > card.shared_bytes) tile.keys /= 2;
+  while (ampere_bytes(tile, problem) > card.shared_bytes) (tile.keys > kLeastKeys ? tile.keys : tile.queries) /= 2;
   return tile;
 }
 
@@ -72,10 +80,11 @@ Tile tile_for(const AttentionProblem& problem, const Card& card) {
   return runs_on_wgmma(problem, card) ? hopper_tile(problem, card) : ampere_tile(problem, card);
 }
 
-Variant hopper_variant(Tile tile, int dim) {
+Variant hopper_variant(Tile tile, HeadDims dims) {
   const int room = kHopperSharedBytes - 1024 - tile.queries * kBoxRowBytes;  // less the barriers and the staging
-  const int row_bytes = ceil_div(dim, kBoxColumns) * kBoxRowBytes;
-  const int query_bytes = tile.queries * row_bytes, key_value_bytes = 2 * tile.keys * row_bytes;
+  const auto row_bytes = [](int dim) { return ceil_div(dim, kBoxColumns) * kBoxRowBytes; };
+  const int query_bytes = tile.queries * row_bytes(dims.head);
+  const int key_value_bytes = tile.keys * (row_bytes(dims.head) + row_bytes(dims.value));
   // A third stage of queries keeps the loads ahead when pieces of work have a single tile of keys.
   constexpr int kMaxKeyStages = 4;
   const auto fits = [&](int queries, int keys) { return queries * query_bytes + keys * key_value_bytes <= room; };
@@ -89,12 +98,32 @@ Variant hopper_variant(Tile tile, int dim) {
 // gains more than the few words that then spill. A bias needs more of them, and Blackwell would spill too many.
 Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& card) {
   const bool is_whole = is_one_tile(problem, card);
-  const int dim = padded_head_dim(problem), warps = std::min(is_whole ? 6 : 4, tile.queries / 16);
-  const int bytes = (tile.queries + 2 * tile.keys) * dim * size_of(problem.q.dtype);
+  const int dim = HeadDims(problem).widest(), warps = std::min(is_whole ? 6 : 4, tile.queries / 16);
+  const int bytes = ampere_bytes(tile, problem);
   const bool crowds = short_side(problem) > 0 && problem.q.dtype != Dtype::kFloat32 && dim <= 128 && card.arch < 100;
   const int resident_warps = dim > 64 || has_bias(problem) ? 16 : dim > 32 ? 20 : 24;
   const int blocks = is_whole ? 3 : crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
   return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}}};
+}
+
+TensorMap map_keys(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int channels,
+                   int keys) {
+  if (!problem.is_paged()) return map_heads(stream, problem, tensor, channels, problem.keys, problem.kv_heads, keys);
+  const Pages& pages = problem.pages;
+  if (pages.capacity() == 0) return {};  // never read
+  const Index* strides = tensor.strides;
+  return stream.tensor_map(tensor.data, channels,
+                           {{pages.size, strides[2]}, {problem.kv_heads, strides[1]}, {pages.count, strides[0]}},
+                           page_rows(problem, keys));
+}
+
+// The same scores, for some of V's channels.
+AttentionProblem with_channels(AttentionProblem problem, int first, int count) {
+  for (Strided* tensor : {&problem.v, &problem.out, &problem.empty_rows}) {
+    if (tensor->data != nullptr) tensor->data = static_cast<char*>(tensor->data) + first * size_of(tensor->dtype);
+  }
+  problem.value_dim = count;
+  return problem;
 }
 
 }  // namespace
@@ -106,12 +135,14 @@ const char* attention_obstacle(Dtype dtype, const Card& card) {
 }
 
 Variant attention_variant(const AttentionProblem& problem, const Card& card) {
-  const int dim = padded_head_dim(problem);
+  const HeadDims dims(problem);
   const Tile tile = tile_for(problem, card);
   Variant variant =
-      takes_hopper_kernel(problem, card) ? hopper_variant(tile, dim) : ampere_variant(tile, problem, card);
-  describe_scores(variant, problem, tile, dim, /*transposed=*/false);
-  variant.add({{"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone}});
+      takes_hopper_kernel(problem, card) ? hopper_variant(tile, dims) : ampere_variant(tile, problem, card);
+  describe_scores(variant, problem, tile, dims, /*transposed=*/false);
+  variant.add({{"kEmptyRows", problem.empty_rows.dtype != Dtype::kNone},
+               {"kSinks", problem.sinks.dtype},
+               {"kPageRows", page_rows(problem, tile.keys)}});
   return variant;
 }
 
@@ -127,7 +158,7 @@ std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& c
   problem.band_high = kMaxTokens;
   for (const int length :
        {1, kTinySide - 3, kTinySide - 2, kSmallSide - 3, kSmallSide - 2, kWholeSide - 2, 253, 254, kLong - 1, kLong}) {
-    problem.queries = length;
+    problem.queries = problem.longest_queries = length;
     problem.keys = problem.longest = length + 2;
     for (Strided& bias : problem.biases) std::fill_n(bias.strides, 3, length);
     if (suits_decode(problem)) {
@@ -140,6 +171,11 @@ std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& c
 }
 
 void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace) {
+  if (problem.value_dim > kMaxResultDim) {
+    const int half = ceil_div(problem.value_dim, 2 * kGpuHeadStep) * kGpuHeadStep;
+    attention(with_channels(problem, 0, half), stream, workspace);
+    return attention(with_channels(problem, half, problem.value_dim - half), stream, workspace);
+  }
   if (suits_decode(problem)) return decode(problem, stream, workspace);
   const Card& card = stream.card();
   const Variant variant = attention_variant(problem, card);
@@ -154,9 +190,9 @@ void attention(const AttentionProblem& problem, const Stream& stream, const Work
     stream.launch(counter_variant(), 1, params.schedule.counter);
   }
   const HopperAttentionParams hopper = {
-      map_heads(stream, problem, problem.q, problem.queries, problem.heads, tile.queries),
-      map_heads(stream, problem, problem.k, problem.keys, problem.kv_heads, tile.keys),
-      map_heads(stream, problem, problem.v, problem.keys, problem.kv_heads, tile.keys), params};
+      map_heads(stream, problem, problem.q, problem.head_dim, problem.queries, problem.heads, tile.queries),
+      map_keys(stream, problem, problem.k, problem.head_dim, tile.keys),
+      map_keys(stream, problem, problem.v, problem.value_dim, tile.keys), params};
   stream.launch(variant, std::min(work, card.sms), hopper, relatives);
 }
 

@@ -16,12 +16,16 @@ struct Pass {
   Variant variant;
   AttentionTile tile;
   bool transposed;
+  int part = 0;
 };
+
+constexpr int kLeastSide = 16;  // of a tile
 
 // The same scores, with the keys as their rows. Its heads are those of K and V.
 AttentionProblem transposed(AttentionProblem problem) {
   std::swap(problem.queries, problem.keys);
   std::swap(problem.query_offsets, problem.key_offsets);
+  std::swap(problem.used_queries, problem.used_keys);
   problem.band_low = -std::exchange(problem.band_high, -problem.band_low);
   for (Strided& bias : problem.biases) std::swap(bias.strides[2], bias.strides[3]);
   problem.heads = problem.kv_heads;
@@ -34,8 +38,8 @@ class Passes {
       : problem_(gradients.forward),
         card_(card),
         bias_gradient_(gradients.d_scores.dtype != Dtype::kNone),
-        on_wgmma_(runs_on_wgmma(problem_, card) && problem_.head_dim <= 2 * kBoxColumns),
-        head_dim_(on_wgmma_ ? ceil_div(problem_.head_dim, kBoxColumns) * kBoxColumns : padded_head_dim(problem_)),
+        on_wgmma_(runs_on_wgmma(problem_, card) && problem_.widest_dim() <= 2 * kBoxColumns),
+        head_dim_(padded_dim(problem_.widest_dim(), on_wgmma_ ? kBoxColumns : 32)),
         slot_({on_wgmma_ && head_dim_ == kBoxColumns ? 128 : 64, 0}) {
     // Atomic sums come in any order, and a slot's sums would mostly be padding if the sequences are very short.
     const bool short_sequences = problem_.is_packed() && problem_.queries / problem_.sequences() < slot_.queries / 8;
@@ -51,9 +55,10 @@ class Passes {
     } else if (head_dim_ <= largest_for_both) {
       passes.push_back(ampere(true, true, true));
     } else {
-      passes.insert(passes.end(), {ampere(true, true, false), ampere(true, false, true)});
+      add_parts(passes, ampere(true, true, false), problem_.head_dim);
+      add_parts(passes, ampere(true, false, true), problem_.value_dim);
     }
-    passes.push_back(sums_dq_ ? over_slots(kFinish) : ampere(false, true, false));
+    add_parts(passes, sums_dq_ ? over_slots(kFinish) : ampere(false, true, false), problem_.head_dim);
     return passes;
   }
 
@@ -68,12 +73,17 @@ class Passes {
   }
 
  private:
+  static void add_parts(std::vector<Pass>& passes, Pass pass, int result_dim) {
+    for (; pass.part * kMaxResultDim < result_dim; ++pass.part) passes.push_back(pass);
+  }
+
   Pass over_slots(const Kernel& kernel) const {
     return {{kernel,
              2 * kWarpgroupSize,
              0,
              {{"kType", problem_.q.dtype},
               {"kHeadDim", head_dim_},
+              {"kValueDim", head_dim_},
               {"kTileQ", slot_.queries},
               {"kTileK", slot_.queries},
               {"kTransposed", false},
@@ -89,22 +99,24 @@ class Passes {
     const int key_stages = head_dim_ == kBoxColumns && !scales_first(problem_) ? 2 : 1;  // as shared memory allows
     Variant variant = {
         kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {{"kKeyStages", key_stages}, {"kSumsDq", sums_dq_}}};
-    describe_scores(variant, problem_, tile, head_dim_, true);
+    describe_scores(variant, problem_, tile, {head_dim_, head_dim_}, true);
     return {variant, tile, true};
   }
 
   // A warp owns 16 rows. Its steps are as long as both its registers and shared memory allow.
   Pass ampere(bool is_transposed, bool first, bool second) const {
-    const int dim = padded_head_dim(problem_), row_bytes = dim * size_of(problem_.q.dtype);
-    const bool roomy = problem_.q.dtype != Dtype::kFloat32 && dim * (first + second) <= 128;
+    const HeadDims dims(problem_);
+    const int result_dims = dims.head * first + dims.value * second;
+    const bool roomy = problem_.q.dtype != Dtype::kFloat32 && result_dims <= 128;
     AttentionTile tile = {64, roomy ? 64 : 32};
     int stages = 2;
-    const auto bytes = [&] { return 2 * (tile.queries + stages * tile.keys) * row_bytes; };
-    if (bytes() > card_.shared_bytes || dim * (first + second) > 192 + 64 * (problem_.q.dtype != Dtype::kFloat32)) {
-      tile.keys /= 2;
-    }
+    const auto bytes = [&] {
+      return (tile.queries + stages * tile.keys) * (dims.head + dims.value) * size_of(problem_.q.dtype);
+    };
+    if (bytes() > card_.shared_bytes || result_dims > 192 + 64 * (problem_.q.dtype != Dtype::kFloat32)) tile.keys /= 2;
     if (bytes() > card_.shared_bytes) stages = 1;
-    if (bytes() > card_.shared_bytes) tile.queries /= 2;
+    while (bytes() > card_.shared_bytes && tile.keys > kLeastSide) tile.keys /= 2;
+    while (bytes() > card_.shared_bytes && tile.queries > kLeastSide) tile.queries /= 2;
     Variant variant = {kAmpere,
                        tile.queries / 16 * kWarpSize,
                        bytes(),
@@ -112,7 +124,7 @@ class Passes {
                         {"kMakesFirst", first},
                         {"kMakesSecond", second},
                         {"kBiasGradient", bias_gradient_ && first && !is_transposed}}};
-    describe_scores(variant, problem_, tile, dim, is_transposed);
+    describe_scores(variant, problem_, tile, dims, is_transposed);
     return {variant, tile, is_transposed};
   }
 
@@ -149,15 +161,21 @@ void launch_hopper(const Pass& pass, const BackwardParams& params, const Stream&
   HopperBackwardParams hopper = {{}, {}, params};
   hopper.common.common.schedule.group_streams = group_streams(params.common, stream.card());
   for (int i = 0; i < 2; ++i) {
-    hopper.own[i] = map_heads(stream, problem, params.own[i], problem.queries, problem.heads, pass.tile.queries);
+    const int channels = i == 0 ? problem.head_dim : problem.value_dim;
+    hopper.own[i] =
+        map_heads(stream, problem, params.own[i], channels, problem.queries, problem.heads, pass.tile.queries);
     hopper.streamed[i] =
-        map_heads(stream, problem, params.streamed[i], problem.keys, params.query_heads, pass.tile.keys);
+        map_heads(stream, problem, params.streamed[i], channels, problem.keys, params.query_heads, pass.tile.keys);
   }
   const AttentionSchedule& schedule = params.common.schedule;
   stream.launch(pass.variant, std::min(schedule.streams * schedule.slots, stream.card().sms), hopper, relatives);
 }
 
 }  // namespace
+
+bool attention_backward_fits(Dtype dtype, int head_dim, int value_dim, const Card& card) {
+  return 2 * kLeastSide * (padded_dim(head_dim) + padded_dim(value_dim)) * size_of(dtype) <= card.shared_bytes;
+}
 
 std::vector<Variant> attention_backward_variants(const AttentionGradients& gradients, const Card& card) {
   std::vector<Variant> variants;
@@ -173,9 +191,16 @@ void attention_backward(const AttentionGradients& gradients, const Stream& strea
   const Stream::Relatives relatives = [&] { return relatives_of(gradients, stream.card()); };
 
   for (const Pass& pass : passes.list()) {
-    BackwardParams params = {{problem},      {problem.q, gradients.d_out}, {problem.k, problem.v},
-                             {gradients.dq}, gradients.d_scores,           terms,
-                             problem.heads};
+    BackwardParams params = {{problem},
+                             {problem.q, gradients.d_out},
+                             {problem.k, problem.v},
+                             {gradients.dq},
+                             gradients.d_scores,
+                             gradients.d_lse,
+                             gradients.deltas,
+                             terms,
+                             problem.heads,
+                             pass.part};
     if (pass.variant.kernel == &kPrepare) params.own[0] = problem.out;
     if (pass.transposed) {
       params.common.problem = transposed(problem);

@@ -22,7 +22,22 @@ inline bool runs_on_wgmma(const AttentionProblem& problem, const Card& card) {
   return may_run_on_wgmma(problem, card) && short_side(problem) == 0;
 }
 
-inline int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 32) * 32; }
+// A size whose result is made in halves has whole boxes in each.
+inline int padded_dim(int dim, int step = 32) {
+  if (dim > kMaxResultDim) step = 2 * kBoxColumns;
+  return ceil_div(dim, step) * step;
+}
+
+// The channels of q and k, and of v, that a variant has room for.
+struct HeadDims {
+  int head, value;
+
+  HeadDims(int head, int value) : head(head), value(value) {}
+  explicit HeadDims(const AttentionProblem& problem, int step = 32)
+      : HeadDims(padded_dim(problem.head_dim, step), padded_dim(problem.value_dim, step)) {}
+
+  int widest() const { return greater(head, value); }
+};
 
 inline bool has_bias(const AttentionProblem& problem) { return problem.biases[0].dtype != Dtype::kNone; }
 
@@ -37,13 +52,19 @@ inline bool is_uneven(const AttentionProblem& problem) {
 
 bool scales_first(const AttentionProblem& problem);
 
-// Adds the settings that attention/schedule.cuh and attention/scores.cuh read.
-void describe_scores(Variant& variant, const AttentionProblem& problem, AttentionTile tile, int head_dim,
+// Adds the settings that attention/score_hook.cuh reads, and the types and sizes.
+void describe_hook(Variant& variant, const AttentionProblem& problem, HeadDims dims);
+
+// Adds those, and the ones that attention/schedule.cuh and attention/scores.cuh read.
+void describe_scores(Variant& variant, const AttentionProblem& problem, AttentionTile tile, HeadDims dims,
                      bool transposed);
+
+// Config::kPageRows, for a kernel that takes this many keys at once.
+int page_rows(const AttentionProblem& problem, int keys);
 
 AttentionSchedule schedule_for(const AttentionProblem& problem, AttentionTile tile);
 
-TensorMap map_heads(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int tokens, int heads,
-                    int box_rows);
+TensorMap map_heads(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int channels,
+                    int tokens, int heads, int box_rows);
 
 }  // namespace fusedops::cuda

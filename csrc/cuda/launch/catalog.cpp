@@ -21,7 +21,7 @@ AttentionProblem attention_problem(Dtype dtype, int head_dim) {
   problem.q = problem.k = problem.v = dense(dtype);
   problem.batch = problem.heads = problem.kv_heads = 16;
   problem.queries = problem.keys = 4096;
-  problem.head_dim = head_dim;
+  problem.head_dim = problem.value_dim = head_dim;
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;
   problem.scale = 1.f;
@@ -34,6 +34,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     if (attention_obstacle(dtype, card) != nullptr) return;
     AttentionProblem problem = attention_problem(dtype, head_dim);
     change(problem);
+    problem.value_dim = lesser(problem.value_dim, kMaxResultDim);
     catalog.push_back({suits_decode(problem) ? decode_variant(problem) : attention_variant(problem, card), hot});
     if (suits_decode(problem) && !hot) catalog.push_back({merge_variant(problem), true});
   };
@@ -41,6 +42,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     if (attention_obstacle(dtype, card) != nullptr) return;
     AttentionGradients gradients = {attention_problem(dtype, head_dim)};
     change(gradients.forward);
+    if (!attention_backward_fits(dtype, head_dim, gradients.forward.value_dim, card)) return;
     gradients.d_scores = gradients.forward.biases[1];
     for (const Variant& variant : attention_backward_variants(gradients, card)) catalog.push_back({variant, hot});
   };
@@ -59,7 +61,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     problem.keys = 4095;
     problem.softcap = 30.f;
     problem.biases[0] = dense(problem.q.dtype);
-    problem.biases[1] = problem.empty_rows = dense(kFloat);
+    problem.biases[1] = problem.empty_rows = problem.alibi = problem.sinks = dense(kFloat);
   };
   const auto decoding = [&](AttentionProblem& problem) {
     planned(problem);
@@ -68,6 +70,17 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   const auto dropping = [&](AttentionProblem& problem) {
     planned(problem);
     problem.dropout = some_dropout();
+  };
+  const auto sinking = [](AttentionProblem& problem) { problem.sinks = dense(problem.q.dtype); };
+  const auto latent = [](AttentionProblem& problem) { problem.value_dim = 128; };
+  const auto paged = [&](int size, int queries) {
+    return [=](AttentionProblem& problem) {
+      packed(problem);
+      problem.used_keys = problem.query_offsets;
+      problem.pages = {problem.query_offsets, 2, 2, size, 2};
+      problem.longest = problem.keys;
+      problem.longest_queries = queries;
+    };
   };
   const auto both = [](auto first, auto second) {
     return [=](AttentionProblem& problem) {
@@ -81,7 +94,16 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     add(narrow, head_dim, true, planned);
     add(narrow, head_dim, true, both(packed, planned));
     add(narrow, head_dim, true, decoding);
+    add(narrow, head_dim, true, paged(16, 1));
+    add(narrow, head_dim, true, paged(head_dim == 64 ? 256 : 16, 4096));
   }
+  add(narrow, 64, true, both(sinking, planned));
+  add(narrow, 192, true, latent);
+  add(narrow, 192, true, both(latent, decoding));
+  add(narrow, 512, false, planned);
+  add(narrow, 512, false, both(sinking, paged(16, 1)));
+  add(kFloat, 512, false, paged(16, 4096));
+  catalog.push_back({append_variant({{}, dense(narrow)}), true});
   add(narrow, 32, true, brief(128));
   add(narrow, 32, true, brief(96));
   add(narrow, 64, false, brief(96));  // this and the next two spill a few words on purpose: see ampere_variant
@@ -112,7 +134,8 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   }
   add_backward(narrow, 32, false, dropping);
   add_backward(narrow, 96, false, everything);
-  add_backward(narrow, 224, false, plain);
+  add_backward(narrow, 192, false, latent);
+  add_backward(narrow, 512, false, plain);
   add_backward(kFloat, 256, false, packed);
 
   for (const int keys : {128, 127}) catalog.push_back({plan_variant({dense(kNone), keys, {}}), true});

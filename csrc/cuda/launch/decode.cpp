@@ -1,3 +1,4 @@
+#include "cuda/launch/attention_tiles.h"
 #include "cuda/launch/launch.h"
 
 namespace fusedops::cuda {
@@ -6,24 +7,30 @@ namespace {
 constexpr Kernel kDecode = {"attention/decode.cuh", "fusedops_attention_decode"};
 constexpr Kernel kMerge = {"attention/merge.cuh", "fusedops_attention_merge"};
 
-int padded_head_dim(const AttentionProblem& problem) { return ceil_div(problem.head_dim, 64) * 64; }
+constexpr int kDimStep = 64;
 
 // The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM.
-int warps(const AttentionProblem& problem) { return problem.head_dim <= 64 ? 8 : 4; }
+int warps(const AttentionProblem& problem) { return problem.widest_dim() <= 64 ? 8 : 4; }
 
 struct Splits {
   int count;
   bool clustered;
 };
 
+// The keys that the longest sequence's queries see between them.
+int longest_span(const AttentionProblem& problem) {
+  const Sequence longest =
+      problem.is_packed() ? Sequence{0, problem.longest_queries, 0, problem.longest} : problem.whole();
+  return problem.last_visible_key(longest, longest.queries - 1) + 1 - problem.first_visible_key(longest, 0);
+}
+
 // Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge.
 // A cluster merges without a launch. That is worth two more chunks a warp, while each block has an SM to itself.
 Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
   constexpr int kMaxSplits = 32;
+  if (const char* e = getenv("FO_SPLITS")) return {abs(atoi(e)), atoi(e) < 0};
   if (2 * tiles > card.sms) return {1, false};
-  const int span = problem.last_visible_key(problem.whole(), problem.queries - 1) + 1 -
-                   problem.first_visible_key(problem.whole(), 0);
-  const int rounds = ceil_div(greater(span, 1), DecodeParams::kChunkKeys * warps(problem) * 2);
+  const int rounds = ceil_div(greater(longest_span(problem), 1), DecodeParams::kChunkKeys * warps(problem) * 2);
   int cluster = DecodeParams::kTileRows;
   while (cluster * tiles > card.sms || cluster >= 2 * rounds) cluster /= 2;
   if (card.has_wgmma() && rounds <= 2 * cluster) return {cluster, cluster > 1};
@@ -35,31 +42,31 @@ Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card
 bool suits_decode(const AttentionProblem& problem) { return problem.decodes(DecodeParams::kMaxQueries); }
 
 Variant decode_variant(const AttentionProblem& problem) {
-  return {kDecode,
-          warps(problem) * kWarpSize,
-          0,
-          {{"kType", problem.q.dtype},
-           {"kHeadDim", padded_head_dim(problem)},
-           {"kPlanned", problem.plan.bits != nullptr},
-           {"kScalesFirst", true},
-           {"kSoftcap", problem.softcap != 0.f},
-           {"kBias0", problem.biases[0].dtype},
-           {"kBias1", problem.biases[1].dtype}}};
+  Variant variant = {kDecode,
+                     warps(problem) * kWarpSize,
+                     0,
+                     {{"kScalesFirst", true},
+                      {"kSinks", problem.sinks.dtype},
+                      {"kPageRows", page_rows(problem, DecodeParams::kChunkKeys)},
+                      {"kBlocks", getenv("FO_BLOCKS") ? atoi(getenv("FO_BLOCKS")) : 2}}};
+  describe_hook(variant, problem, HeadDims(problem, kDimStep));
+  return variant;
 }
 
 Variant merge_variant(const AttentionProblem& problem) {
-  return {kMerge, padded_head_dim(problem), 0, {{"kType", problem.q.dtype}}};
+  return {kMerge, HeadDims(problem, kDimStep).value, 0, {{"kType", problem.q.dtype}, {"kPacked", problem.is_packed()}}};
 }
 
 void decode(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace) {
   constexpr int kRows = DecodeParams::kTileRows;
-  const int row_tiles = ceil_div<Index>(Index(problem.heads / problem.kv_heads) * problem.queries, kRows);
+  const int queries = problem.is_packed() ? problem.longest_queries : problem.queries;
+  const int row_tiles = ceil_div<Index>(Index(problem.heads / problem.kv_heads) * queries, kRows);
   const Index tiles = Index(problem.batch) * problem.kv_heads * row_tiles;
   const Splits splits = splits_for(problem, tiles, stream.card());
   DecodeParams params = {problem, row_tiles, splits.count, nullptr};
   const Index blocks = tiles * splits.count;
   if (splits.count > 1 && !splits.clustered)
-    params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.head_dim + 2)));
+    params.partials = static_cast<float*>(workspace(blocks * kRows * (problem.value_dim + 2)));
   stream.launch(decode_variant(problem), {blocks, splits.clustered ? splits.count : 1}, params,
                 [&] { return attention_relatives(problem, stream.card()); });
   if (params.partials != nullptr) stream.launch(merge_variant(problem), tiles * kRows, params);

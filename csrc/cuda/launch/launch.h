@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "common/append.h"
 #include "common/attention.h"
 #include "common/kept_rows.h"
 #include "common/linear.h"
@@ -25,6 +26,8 @@ Variant counter_variant();
 std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& card);
 void attention(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
 
+// Whether the card's shared memory has room for heads of these sizes. Only fp32's largest can fail.
+bool attention_backward_fits(Dtype dtype, int head_dim, int value_dim, const Card& card);
 std::vector<Variant> attention_backward_variants(const AttentionGradients& gradients, const Card& card);
 void attention_backward(const AttentionGradients& gradients, const Stream& stream, const Workspace& workspace);
 
@@ -33,6 +36,9 @@ bool suits_decode(const AttentionProblem& problem);
 Variant decode_variant(const AttentionProblem& problem);
 Variant merge_variant(const AttentionProblem& problem);
 void decode(const AttentionProblem& problem, const Stream& stream, const Workspace& workspace);
+
+Variant append_variant(const AppendProblem& problem);
+void append(const AppendProblem& problem, const Stream& stream);
 
 Variant plan_variant(const MaskPlanProblem& problem);
 void plan_mask(const MaskPlanProblem& problem, const Stream& stream);

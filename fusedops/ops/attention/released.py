@@ -57,12 +57,13 @@ RENAMED = {
     "max_queries": "padded_length",
     "key_offsets": "cu_seqlens_k",
     "max_keys": "max_seqlen_k",
+    "reproducible": "deterministic",
 }
 
 
 class ForwardCall(Training, op="_attention_forward"):
     def fake(self) -> tuple[Tensor, Tensor | None]:
-        return self.to(AttentionCall, RENAMED, with_lse=True).fake()
+        return self.to(AttentionCall, RENAMED, with_log_sums=True).fake()[::2]
 
 
 class BackwardCall(Training, op="_attention_backward"):
@@ -73,7 +74,7 @@ class BackwardCall(Training, op="_attention_backward"):
     reproducible: bool
 
     def fake(self) -> tuple[Tensor, ...]:
-        return self.to(AttentionBackwardCall, RENAMED).fake()
+        return self.to(AttentionBackwardCall, RENAMED).fake()[:4]
 
 
 class CutRowsCall(Call, op="_attention_rows"):

@@ -5,6 +5,7 @@
 // the softmax and the product with V.
 #pragma once
 
+#include "attention/place.cuh"
 #include "attention/products.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/launch.cuh"
@@ -20,11 +21,23 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
 
   const Sequence& sequence = work.sequence;
   const int kv_head = kv_head_of(problem, work.head);
-  const QueryTile q = {shared_address(dynamic_shared)};
-  const KeyValueTile k = {q.base + QueryTile::kBytes}, v = {k.base + KeyValueTile::kBytes};
-  const auto stream_keys_in = [&](KeyValueTile tile, const Strided& tensor, KeyTile keys) {
-    stream_in(tile, tensor, key_value_place(work.sample, kv_head, sequence.first_key, keys.first_key()),
-              sequence.keys - keys.first_key(), problem.head_dim);
+  const TokenTile<Config::kTileQ, Config::kHeadDim> q = {shared_address(dynamic_shared)};
+  const TokenTile<Config::kTileK, Config::kHeadDim> k = {q.base + q.kBytes};
+  const TokenTile<Config::kTileK, Config::kValueDim> v = {k.base + k.kBytes};
+  const auto stream_keys_in = [&](auto tile, const Strided& tensor, int channels, KeyTile keys) {
+    constexpr int kSize = size_of(Config::kType);
+    const int count = sequence.keys - keys.first_key();
+    const auto place = [&](int row) {
+      return key_value_place(problem, sequence, work.sample, kv_head, keys.first_key() + row);
+    };
+    const auto source = [&](int row) {
+      return static_cast<const char*>(tensor.data) + place(row).offset_in(tensor) * kSize;
+    };
+    if constexpr (kPaged && Config::kPageRows < Config::kTileK) {
+      tile.template gather<Config::kThreads>(source, count, channels * kSize);
+    } else {
+      stream_in(tile, tensor, place(0), count, channels);
+    }
   };
   const auto first_query = [&](int block) {
     return work.first_query + (int(threadIdx.x / kWarpSize) * kBlocks + block) * kFragmentRows;
@@ -34,11 +47,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   KeyTile keys = tiles.next(problem);
   if (keys.exists()) {
     stream_in(q, problem.q, work.query_place(), sequence.queries - work.first_query, problem.head_dim);
-    stream_keys_in(k, problem.k, keys);
-    stream_keys_in(v, problem.v, keys);
+    stream_keys_in(k, problem.k, problem.head_dim, keys);
+    stream_keys_in(v, problem.v, problem.value_dim, keys);
   }
 
   OnlineSoftmax softmax[kBlocks];
+#pragma unroll
+  for (OnlineSoftmax& each : softmax) each.start_from(problem, Sink::of(problem, work.sample, work.head));
   Output output[kBlocks] = {};
   for (bool first = true; keys.exists(); first = false) {
     ScoreRules rules[kBlocks];
@@ -50,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     }
 
     wait_for_copies();  // K has landed, and nobody still reads V
-    if (!first) stream_keys_in(v, problem.v, keys);
+    if (!first) stream_keys_in(v, problem.v, problem.value_dim, keys);
     Scores scores[kBlocks];
     Products<Config::kType>::score(scores, q, k);
 #pragma unroll
@@ -59,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     const KeyTile scored = keys;
     keys = tiles.next(problem);
     wait_for_copies();  // V has landed, and nobody still reads K
-    if (keys.exists()) stream_keys_in(k, problem.k, keys);
+    if (keys.exists()) stream_keys_in(k, problem.k, problem.head_dim, keys);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       softmax[block].absorb(problem, scores[block]);
@@ -72,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     softmax[block].finish(problem, work, first_query(block), output[block]);
-    store_rows(problem.out, work, first_query(block), problem.head_dim, output[block]);
+    store_rows(problem.out, work, first_query(block), problem.value_dim, output[block]);
   }
 }
 

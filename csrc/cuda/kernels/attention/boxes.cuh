@@ -9,7 +9,7 @@
 
 namespace fusedops {
 
-constexpr int kBoxes = ceil_div(Config::kHeadDim, kBoxColumns);
+constexpr int kBoxes = ceil_div(Config::kHeadDim, kBoxColumns), kValueBoxes = ceil_div(Config::kValueDim, kBoxColumns);
 
 // What the producer tells the consumers about their next piece of work.
 struct Assignment {
@@ -30,12 +30,12 @@ FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed) {
   }
 }
 
-template <int kBoxBytes>
+template <int kBoxBytes, int kCount = kBoxes>
 FUSEDOPS_INLINE void load_boxes(void* tile, const TensorMap& map, Barrier& done, Place place) {
 #pragma unroll
-  for (int box = 0; box < kBoxes; ++box) {
+  for (int box = 0; box < kCount; ++box) {
     tma_load(shared_address(tile) + box * kBoxBytes, map, done, box * kBoxColumns, place.token, place.head,
-             Config::kPacked ? 0 : place.sample);
+             place.sample);
   }
 }
 

@@ -21,7 +21,7 @@ class ClusterMerge {
     const AttentionProblem& problem = params_.problem;
     cluster_sync();
     for (int i = threadIdx.x;; i += Config::kThreads) {
-      const int first = i / problem.head_dim * params_.splits, channel = i % problem.head_dim;
+      const int first = i / problem.value_dim * params_.splits, channel = i % problem.value_dim;
       if (first + rank() >= tile.count(problem)) return;
       Partial::merge(problem, gathered(), params_.splits, first, channel, /*apart=*/1)
           .finish(problem, tile, first + rank(), channel);
@@ -32,7 +32,7 @@ class ClusterMerge {
   FUSEDOPS_INLINE int rank() const { return blockIdx.x % params_.splits; }
 
   FUSEDOPS_INLINE static float* gathered() {
-    __shared__ float rows[kTileRows * (Config::kHeadDim + 2)];
+    __shared__ float rows[kTileRows * (Config::kValueDim + 2)];
     return rows;
   }
 

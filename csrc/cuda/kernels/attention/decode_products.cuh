@@ -5,7 +5,7 @@
 // every 64 channels of the result.
 #pragma once
 
-#include "attention/place.cuh"
+#include "launch_params.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 #include "tiles/fragment.cuh"
@@ -14,7 +14,7 @@
 namespace fusedops {
 
 constexpr int kChunkKeys = DecodeParams::kChunkKeys, kLaneKeys = kChunkKeys / kQuad;
-constexpr int kLaneChannels = Config::kHeadDim / kQuad;
+constexpr int kLaneChannels = Config::kValueDim / kQuad, kLaneKeyChannels = Config::kHeadDim / kQuad;
 
 using LaneScores = float[kLaneKeys];
 using LaneOutput = float[kLaneChannels];
@@ -30,10 +30,10 @@ struct Tokens {
   Index stride;
   int channels;
 
-  FUSEDOPS_INLINE Tokens(const AttentionProblem& problem, const Strided& tensor, Place place)
-      : data(static_cast<const Element<kType>*>(tensor.data) + tensor.offset(place.sample, place.head, place.token)),
+  FUSEDOPS_INLINE Tokens(const Strided& tensor, int channels, Place place)
+      : data(static_cast<const Element<kType>*>(tensor.data) + place.offset_in(tensor)),
         stride(tensor.strides[2]),
-        channels(problem.head_dim) {}
+        channels(channels) {}
 
   FUSEDOPS_INLINE const Element<kType>* at(int token, int channel) const { return data + token * stride + channel; }
 };
@@ -52,19 +52,22 @@ class DecodeProducts {
   // As the B operand, a quad holds one key of each eight. The channels' order is free if q's agrees.
   FUSEDOPS_INLINE void score(LaneScores& scores, const Source& keys, const Source& values, u32 read) {
     const u32 quad_read = __shfl_sync(kAllLanes, read, lane_row() / 2) >> lane_row() % 2;
-    uint4 k[kKeyRuns][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kKeyRuns; ++i) {
-      k[i / 2][i % 2] =
-          load(keys, 8 * (i % 2) + lane_row(), i / 2 * kQuad + lane_in_quad(), quad_read >> 2 * (i % 2) & 1);
-    }
-    if constexpr (kLoadsBoth) load_values(values, read);
     fill(scores, 0.f);
 #pragma unroll
-    for (int i = 0; i < 2 * kKeyRuns; ++i) {
-      const uint4 &a = q_[i / 2], &b = k[i / 2][i % 2];
-      multiply(scores[2 * (i % 2)], scores[2 * (i % 2) + 1], a.x, a.y, b.x, b.y);
-      multiply(scores[2 * (i % 2)], scores[2 * (i % 2) + 1], a.z, a.w, b.z, b.w);
+    for (int first = 0; first < kKeyRuns; first += kRunsAtOnce) {
+      uint4 k[kRunsAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kRunsAtOnce; ++i) {
+        const int run = (first + i / 2) * kQuad + lane_in_quad();
+        k[i / 2][i % 2] = load(keys, 8 * (i % 2) + lane_row(), run, quad_read >> 2 * (i % 2) & 1);
+      }
+      if constexpr (kLoadsBoth) load_values(values, read);
+#pragma unroll
+      for (int i = 0; i < 2 * kRunsAtOnce; ++i) {
+        const uint4 &a = q_[first + i / 2], &b = k[i / 2][i % 2];
+        multiply(scores[2 * (i % 2)], scores[2 * (i % 2) + 1], a.x, a.y, b.x, b.y);
+        multiply(scores[2 * (i % 2)], scores[2 * (i % 2) + 1], a.z, a.w, b.z, b.w);
+      }
     }
     if constexpr (!kLoadsBoth) load_values(values, read);
   }
@@ -87,8 +90,11 @@ class DecodeProducts {
 
  private:
   static_assert(kChunkKeys == 16);
-  static constexpr int kRun = Source::kRun, kKeyRuns = kLaneChannels / kRun, kValueRuns = kKeyRuns / 2;
-  static constexpr bool kLoadsBoth = Config::kHeadDim <= 128;  // K and V fit the registers together
+  static constexpr int kRun = Source::kRun, kKeyRuns = kLaneKeyChannels / kRun, kValueRuns = kLaneChannels / kRun / 2;
+
+  // As many as fit the registers together.
+  static constexpr int kRunsAtOnce = Config::kHeadDim > 256 ? kKeyRuns / 2 : kKeyRuns;
+  static constexpr bool kLoadsBoth = Config::kHeadDim + Config::kValueDim <= 320;
 
   FUSEDOPS_INLINE static uint4 load(const Source& source, int token, int run, bool wanted) {
     return load_once(source.at(token, run * kRun), wanted && run * kRun < source.channels);
@@ -125,7 +131,7 @@ class DecodeProducts<Dtype::kFloat32> {
   using Source = Tokens<Dtype::kFloat32>;
 
   FUSEDOPS_INLINE void load_query(const Source& q) {
-    each_channel(q, 0, true, [&](int i, float value) { q_[i] = value; });
+    each_channel<kLaneKeyChannels>(q, 0, true, [&](int i, float value) { q_[i] = value; });
   }
 
   FUSEDOPS_INLINE void score(LaneScores& scores, const Source& keys, const Source&, u32 read) const {
@@ -134,8 +140,8 @@ class DecodeProducts<Dtype::kFloat32> {
 #pragma unroll 2
       for (int owner = 0; owner < kQuad; ++owner) {
         float sums[4] = {};
-        each_channel(keys, key_of(owner, own), from(owner, read) >> own & 1,
-                     [&](int i, float value) { sums[i % 4] = fmaf(q_[i], value, sums[i % 4]); });
+        each_channel<kLaneKeyChannels>(keys, key_of(owner, own), from(owner, read) >> own & 1,
+                                       [&](int i, float value) { sums[i % 4] = fmaf(q_[i], value, sums[i % 4]); });
         const float sum = lane_sum<kQuad>((sums[0] + sums[1]) + (sums[2] + sums[3]));
         if (owner == lane_in_quad()) scores[own] = sum;
       }
@@ -148,8 +154,8 @@ class DecodeProducts<Dtype::kFloat32> {
 #pragma unroll 2
       for (int owner = 0; owner < kQuad; ++owner) {
         const float weight = from(owner, weights[own]);
-        each_channel(values, key_of(owner, own), from(owner, read) >> own & 1,
-                     [&](int i, float value) { output[i] = fmaf(weight, value, output[i]); });
+        each_channel<kLaneChannels>(values, key_of(owner, own), from(owner, read) >> own & 1,
+                                    [&](int i, float value) { output[i] = fmaf(weight, value, output[i]); });
       }
     }
   }
@@ -162,11 +168,11 @@ class DecodeProducts<Dtype::kFloat32> {
     return __shfl_sync(kAllLanes, value, owner, kQuad);
   }
 
-  template <class Visit>
+  template <int kChannels, class Visit>
   FUSEDOPS_INLINE static void each_channel(const Source& source, int token, bool wanted, Visit visit) {
     using Run = Vector<Dtype::kFloat32, Source::kRun>;
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; i += Source::kRun) {
+    for (int i = 0; i < kChannels; i += Source::kRun) {
       const Run run =
           wanted && lane_channel(i) < source.channels ? Run::load(source.at(token, lane_channel(i)), 0) : Run{};
 #pragma unroll
@@ -174,7 +180,7 @@ class DecodeProducts<Dtype::kFloat32> {
     }
   }
 
-  LaneOutput q_;
+  float q_[kLaneKeyChannels];
 };
 
 }  // namespace fusedops

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/boxes.cuh"
+#include "attention/place.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/launch.cuh"
 #include "tiles/pipeline.cuh"
@@ -18,7 +19,7 @@ constexpr int kQueryStages = Config::kQueryStages, kKeyStages = Config::kKeyStag
 struct Shared {
   unsigned char q[kQueryStages][kBoxes * kQueryBoxBytes];
   unsigned char k[kKeyStages][kBoxes * kKeyBoxBytes];
-  unsigned char v[kKeyStages][kBoxes * kKeyBoxBytes];
+  unsigned char v[kKeyStages][kValueBoxes * kKeyBoxBytes];
   unsigned char staging[Config::kTileQ / kFragmentRows][Staging::kBytes];
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kKeyStages> k_pipeline, v_pipeline;
@@ -30,6 +31,9 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 // Whether a piece's first scores are issued with the last product of the piece before. Its queries must be there by
 // then.
 constexpr bool kBridges = kQueryStages > 1;
+
+// A tile of keys comes in runs that each lie within a page. Lane i holds the place of run i.
+constexpr int kRunKeys = kPaged ? Config::kPageRows : Config::kTileK, kRuns = Config::kTileK / kRunKeys;
 
 class Producer {
  public:
@@ -52,7 +56,8 @@ class Producer {
     send_queries({keys.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
     while (keys.exists()) {
       const KeyTile following = tiles.next(problem);
-      const Place place = key_value_place(work.sample, kv_head, work.sequence.first_key, keys.first_key());
+      const int first_key = keys.first_key() + lane_index() % kRuns * kRunKeys;
+      const Place place = key_value_place(problem, work.sequence, work.sample, kv_head, first_key);
       send_keys(place, {following.exists() ? keys.word : keys.word | KeyTile::kLast});
       send_owed_values();
       owed_ = place;
@@ -78,23 +83,31 @@ class Producer {
     shared_.k_pipeline.wait_until_empty(k_at_);
     if (lane_index() == 0) {
       shared_.key_tiles[k_at_.stage()] = keys;
-      Barrier& done = shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0]));
-      load_boxes<kKeyBoxBytes>(shared_.k[k_at_.stage()], params_.k, done, place);
+      shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0]));
     }
-    __syncwarp();
+    load_runs<kBoxes>(shared_.k[k_at_.stage()], params_.k, shared_.k_pipeline.full(k_at_), place);
     k_at_.advance();
   }
 
   FUSEDOPS_INLINE void send_owed_values() {
     if (owed_.token < 0) return;
     shared_.v_pipeline.wait_until_empty(v_at_);
-    if (lane_index() == 0) {
-      Barrier& done = shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
-      load_boxes<kKeyBoxBytes>(shared_.v[v_at_.stage()], params_.v, done, owed_);
-    }
-    __syncwarp();
+    if (lane_index() == 0) shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
+    load_runs<kValueBoxes>(shared_.v[v_at_.stage()], params_.v, shared_.v_pipeline.full(v_at_), owed_);
     v_at_.advance();
     owed_.token = -1;
+  }
+
+  template <int kCount>
+  FUSEDOPS_INLINE static void load_runs(unsigned char* tile, const TensorMap& map, Barrier& done, Place own) {
+    __syncwarp();
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const auto of_run = [run](int value) { return kPaged ? __shfl_sync(kAllLanes, value, run) : value; };
+      const Place place = {of_run(own.token), own.head, of_run(own.sample)};
+      if (elect_one()) load_boxes<kKeyBoxBytes, kCount>(tile + run * kRunKeys * kBoxRowBytes, map, done, place);
+    }
+    __syncwarp();
   }
 
   Place owed_ = {-1};  // of the values that go with the last keys sent
@@ -149,12 +162,14 @@ class Consumer {
     start_scores(scores);
     if constexpr (kBridges) turns_.pass();
     ScoreRules::Bits plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
+    Sink sink = Sink::of(problem_, next.work.sample, next.work.head);
     wgmma_wait<0>();
     for (;;) {
       const WorkTile work = next.work;
       const int first_query = warp_query(work);
       const ScoreRules rules(work, first_query);
       OnlineSoftmax softmax;
+      softmax.start_from(problem_, sink);
       finish_scores(scores, keys);
       rules.apply(problem_, scores, keys, plan_bits);
       softmax.absorb(problem_, scores);
@@ -198,6 +213,7 @@ class Consumer {
 
       keys = wait_for_keys();
       plan_bits = ScoreRules(next.work, warp_query(next.work)).load_plan_bits(problem_, keys);
+      sink = Sink::of(problem_, next.work.sample, next.work.head);
       turns_.take();
       start_output(output, weights);
       start_scores(scores);
@@ -215,7 +231,9 @@ class Consumer {
     q_at_.advance();
     if (assignment.kind == Assignment::kNoKeys) {
       Output nothing = {};
-      return store(OnlineSoftmax(), assignment.work, warp_query(assignment.work), nothing);
+      OnlineSoftmax softmax;
+      softmax.start_from(problem_, Sink::of(problem_, assignment.work.sample, assignment.work.head));
+      return store(softmax, assignment.work, warp_query(assignment.work), nothing);
     }
     for (bool first = true, last = false; !last; first = false) {
       last = wait_for_keys().is_last();
@@ -265,13 +283,13 @@ class Consumer {
   FUSEDOPS_INLINE void store(const OnlineSoftmax& softmax, const WorkTile& work, int first_query, Output& output) {
     const Staging staging = {shared_address(shared_.staging[(first_query - work.first_query) / kFragmentRows])};
     softmax.finish(problem_, work, first_query, output);
-    store_staged(problem_.out, work, first_query, problem_.head_dim, output, staging);
+    store_staged(problem_.out, work, first_query, problem_.value_dim, output, staging);
   }
 
   FUSEDOPS_INLINE void clear_foreign_values(int own_rows) {
     if (own_rows >= Config::kTileK) return;
     shared_.v_pipeline.wait_until_full(v_at_);
-    clear_rows<kKeyBoxBytes, kBoxes>(shared_.v[v_at_.stage()], own_rows);
+    clear_rows<kKeyBoxBytes, kValueBoxes>(shared_.v[v_at_.stage()], own_rows);
     fence_async_reads();
     named_sync(Turns<kConsumers>::kFirstFreeBarrier + index_, kWarpgroupSize);
   }
@@ -300,13 +318,13 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   __syncthreads();
   wait_for_previous_kernel();
 
-  // The producer hands most of its registers to the consumers.
+  // The producer hands most of its registers to the consumers, unless a lone one has enough.
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    shrink_registers<kConsumers == 3 ? 32 : 40>();
+    if constexpr (kConsumers > 1) shrink_registers<kConsumers == 3 ? 32 : 40>();
     if (uniform(threadIdx.x / kWarpSize) == 0) Producer(params, shared).run();
   } else {
-    grow_registers<kConsumers == 3 ? 160 : 232>();
+    if constexpr (kConsumers > 1) grow_registers<kConsumers == 3 ? 160 : 232>();
     Consumer(params.common.problem, shared, warpgroup - 1).run();
   }
 }

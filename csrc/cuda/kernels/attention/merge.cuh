@@ -9,9 +9,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     fusedops_attention_merge(const __grid_constant__ DecodeParams params) {
   const AttentionProblem& problem = params.problem;
   const int index = blockIdx.x / kTileRows, row = blockIdx.x % kTileRows, channel = threadIdx.x;
-  const RowTile tile(params, index);
   wait_for_previous_kernel();
-  if (row >= tile.count(problem) || channel >= problem.head_dim) return;
+  const RowTile tile(params, index);
+  if (row >= tile.count(problem) || channel >= problem.value_dim) return;
   const float* splits = params.partials + Index(index) * params.splits * kTileRows * Partial::row_words(problem);
   Partial::merge(problem, splits, params.splits, row, channel).finish(problem, tile, row, channel);
 }

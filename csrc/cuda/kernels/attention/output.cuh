@@ -8,7 +8,7 @@
 
 namespace fusedops {
 
-using Output = Fragment<Config::kHeadDim>;
+using Output = Fragment<Config::kValueDim>;
 
 // One of a lane's two rows, as far as the tensor reaches. The fragment starts at the channel `first`.
 template <int kCount>
@@ -56,7 +56,7 @@ FUSEDOPS_INLINE void store_scaled(const Strided& tensor, const WorkTile& work, i
 }
 
 // A warp's own patch of shared memory, through which `store_staged` passes its rows.
-using Staging = SwizzledTile<kFragmentRows, Config::kHeadDim % kBoxColumns == 0 ? kBoxRowBytes : kBoxRowBytes / 2>;
+using Staging = SwizzledTile<kFragmentRows, Config::kValueDim % kBoxColumns == 0 ? kBoxRowBytes : kBoxRowBytes / 2>;
 
 // `store_rows` for 16-bit types from Hopper on, where stmatrix regroups the values in far fewer instructions.
 FUSEDOPS_INLINE void store_staged(const Strided& tensor, const WorkTile& work, int first_query, int head_dim,
@@ -66,10 +66,10 @@ FUSEDOPS_INLINE void store_staged(const Strided& tensor, const WorkTile& work, i
   const int rows = work.sequence.queries - first_query - row, columns = head_dim - chunk * kChunkColumns;
   auto* target = static_cast<Element<Config::kType>*>(tensor.data) + chunk * kChunkColumns +
                  tensor.offset(work.sample, work.head, work.sequence.first_query + first_query + row);
-  u32 packed[Config::kHeadDim / 4];
+  u32 packed[Config::kValueDim / 4];
   pack_fragment<Config::kType>(packed, values);
 #pragma unroll
-  for (int first = 0; first < Config::kHeadDim; first += Staging::kChunks * kChunkColumns) {
+  for (int first = 0; first < Config::kValueDim; first += Staging::kChunks * kChunkColumns) {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Staging::kChunks; i += 2) {

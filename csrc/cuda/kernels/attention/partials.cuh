@@ -11,21 +11,23 @@ constexpr int kTileRows = DecodeParams::kTileRows;
 // The rows of a K and V head run through its group's query heads, and through the queries within each.
 struct RowTile {
   int sample, kv_head, first_row;
+  Sequence sequence;
 
+  // Packed, this reads memory that the previous kernel may write.
   FUSEDOPS_INLINE RowTile(const DecodeParams& params, u32 index)
       : sample(index / params.row_tiles / params.problem.kv_heads),
         kv_head(index / params.row_tiles % params.problem.kv_heads),
-        first_row(index % params.row_tiles * kTileRows) {}
+        first_row(index % params.row_tiles * kTileRows),
+        sequence(Config::kPacked ? params.problem.sequence(sample) : params.problem.whole()) {}
 
   FUSEDOPS_INLINE int count(const AttentionProblem& problem) const {
-    return min(kTileRows, problem.heads / problem.kv_heads * problem.queries - first_row);
+    return min(kTileRows,
+               problem.heads / problem.kv_heads * min(sequence.queries, DecodeParams::kMaxQueries) - first_row);
   }
   FUSEDOPS_INLINE int head(const AttentionProblem& problem, int row) const {
-    return kv_head * (problem.heads / problem.kv_heads) + (first_row + row) / problem.queries;
+    return kv_head * (problem.heads / problem.kv_heads) + (first_row + row) / sequence.queries;
   }
-  FUSEDOPS_INLINE int query(const AttentionProblem& problem, int row) const {
-    return (first_row + row) % problem.queries;
-  }
+  FUSEDOPS_INLINE int query(int row) const { return (first_row + row) % sequence.queries; }
 };
 
 // One channel of a row's result over some keys. `output` and `sum` are weighted relative to the largest score.
@@ -33,7 +35,7 @@ struct RowTile {
 struct Partial {
   float output, largest, sum;
 
-  FUSEDOPS_INLINE static int row_words(const AttentionProblem& problem) { return problem.head_dim + 2; }
+  FUSEDOPS_INLINE static int row_words(const AttentionProblem& problem) { return problem.value_dim + 2; }
 
   // From `count` rows that lie `apart` rows apart.
   FUSEDOPS_INLINE static Partial merge(const AttentionProblem& problem, const float* rows, int count, int row,
@@ -48,7 +50,7 @@ struct Partial {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const float* part = first + (start + i) * step;
-        parts[i] = start + i < count ? Partial{part[channel], part[problem.head_dim], part[problem.head_dim + 1]}
+        parts[i] = start + i < count ? Partial{part[channel], part[problem.value_dim], part[problem.value_dim + 1]}
                                      : Partial{0.f, negative_infinity(), 0.f};
         largest = fmaxf(largest, parts[i].largest);
       }
@@ -68,8 +70,8 @@ struct Partial {
     float* own = tile + row * row_words(problem);
     own[channel] = output;
     if (channel == 0) {
-      own[problem.head_dim] = largest;
-      own[problem.head_dim + 1] = sum;
+      own[problem.value_dim] = largest;
+      own[problem.value_dim + 1] = sum;
     }
   }
 
@@ -78,8 +80,11 @@ struct Partial {
     const float y = sum != 0.f ? output / sum
                     : empty    ? empty[problem.empty_rows.offset(tile.sample, tile.kv_head) + channel]
                                : 0.f;
-    const Index offset = problem.out.offset(tile.sample, tile.head(problem, row), tile.query(problem, row));
-    static_cast<Element<Config::kType>*>(problem.out.data)[offset + channel] = from_float<Config::kType>(y);
+    const Place place = {tile.sequence.first_query + tile.query(row), tile.head(problem, row), tile.sample};
+    static_cast<Element<Config::kType>*>(problem.out.data)[place.offset_in(problem.out) + channel] =
+        from_float<Config::kType>(y);
+    if (channel == 0 && problem.lse.data != nullptr)
+      static_cast<float*>(problem.lse.data)[place.offset_in(problem.lse)] = largest + logf(sum);
   }
 };
 

@@ -4,7 +4,6 @@
 // work owns, and "keys" the queries that it walks over. The plan alone is as it was.
 #pragma once
 
-#include "attention/place.cuh"
 #include "launch_params.h"
 #include "ptx/math.cuh"
 
@@ -16,7 +15,9 @@ struct WorkTile {
   int first_query;  // within the sequence
 
   FUSEDOPS_INLINE bool is_spare() const { return first_query >= sequence.queries; }
-  FUSEDOPS_INLINE Place query_place() const { return {sequence.first_query + first_query, head, sample}; }
+  FUSEDOPS_INLINE Place query_place() const {
+    return {sequence.first_query + first_query, head, Config::kPacked ? 0 : sample};
+  }
 };
 
 // The last packed sequence that starts at or before the slot. The lanes probe 32 evenly spaced candidates a round.

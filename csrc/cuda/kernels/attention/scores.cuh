@@ -111,6 +111,15 @@ class ScoreRules {
       rules.add_bias<kType>(problem, bias, scores, keys.first_key());
     }
 
+    FUSEDOPS_INLINE void add_alibi(const AttentionProblem& problem, Scores& scores) const {
+      const float slope =
+          static_cast<const float*>(problem.alibi.data)[problem.alibi.offset(rules.sample_, rules.head_)];
+      const int diagonal = rules.query(0) + rules.sequence_.keys - rules.sequence_.queries;
+      const float first = keys.first_key() + 2 * lane_in_quad() - diagonal;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= slope * fabsf(first + (column_of(i) - 8 * half_of(i)));
+    }
+
     FUSEDOPS_INLINE void hide(const AttentionProblem& problem, Scores& scores) const {
       if (rules.is_partial(problem, keys)) rules.hide(problem, scores, keys.first_key(), plan_bits);
     }

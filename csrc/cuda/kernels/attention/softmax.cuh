@@ -3,11 +3,19 @@
 
 #include "attention/output.cuh"
 #include "attention/scores.cuh"
+#include "attention/sink.cuh"
 
 namespace fusedops {
 
 class OnlineSoftmax {
  public:
+  FUSEDOPS_INLINE void start_from(const AttentionProblem& problem, Sink sink) {
+    if constexpr (Config::kSinks == Dtype::kNone) return;
+    if constexpr (!Config::kScalesFirst) sink.score *= fast_reciprocal(problem.scale);
+    fill(largest_, sink.score);
+    fill(sum_, lane_in_quad() == 0 ? sink.weight() : 0.f);
+  }
+
   // Turns scores into weights relative to the largest score so far.
   FUSEDOPS_INLINE void absorb(const AttentionProblem& problem, Scores& scores) {
     const float to_exponent = Config::kScalesFirst ? kLog2E : problem.scale * kLog2E;
@@ -51,10 +59,10 @@ class OnlineSoftmax {
   // Brings the output so far to the scale of the latest weights.
   FUSEDOPS_INLINE void rescale(Output& output) const {
 #pragma unroll
-    for (int i = 0; i < Config::kHeadDim / 2; ++i) output[i] *= shrink_[half_of(i)];
+    for (int i = 0; i < Config::kValueDim / 2; ++i) output[i] *= shrink_[half_of(i)];
   }
 
-  // Turns the output into the result, and stores what a backward pass needs.
+  // Turns the output into the result, and stores the log-sum-exp.
   FUSEDOPS_INLINE void finish(const AttentionProblem& problem, const WorkTile& work, int first_query,
                               Output& output) const {
 #pragma unroll
@@ -62,7 +70,7 @@ class OnlineSoftmax {
       const float sum = lane_sum<kQuad>(sum_[half]);
       const float inverse = sum == 0.f ? 0.f : fast_reciprocal(sum) * (Config::kDropout ? problem.dropout.scale : 1.f);
 #pragma unroll
-      for (int i = 2 * half; i < Config::kHeadDim / 2; i += 4) {
+      for (int i = 2 * half; i < Config::kValueDim / 2; i += 4) {
         output[i] *= inverse;
         output[i + 1] *= inverse;
       }
@@ -80,19 +88,23 @@ class OnlineSoftmax {
     const float* row = static_cast<const float*>(problem.empty_rows.data) +
                        problem.empty_rows.offset(work.sample, kv_head_of(problem, work.head));
 #pragma unroll
-    for (int i = 0; i < Config::kHeadDim / 2; ++i) {
+    for (int i = 0; i < Config::kValueDim / 2; ++i) {
       const int column = 2 * lane_in_quad() + column_of(i);
-      if (half_of(i) == half && column < problem.head_dim) output[i] = row[column];
+      if (half_of(i) == half && column < problem.value_dim) output[i] = row[column];
     }
   }
 
   FUSEDOPS_INLINE void store_log_sum(const AttentionProblem& problem, const WorkTile& work, int query, int half,
                                      float sum) const {
-    if (problem.log_sums.data == nullptr || lane_in_quad() != 0 || query >= work.sequence.queries) return;
+    const bool is_wanted = problem.log_sums.data != nullptr || problem.lse.data != nullptr;
+    if (!is_wanted || lane_in_quad() != 0 || query >= work.sequence.queries) return;
     const float terms[2] = {Config::kScalesFirst ? largest_[half] : largest_[half] * problem.scale,
                             Config::kType == Dtype::kFloat32 ? logf(sum) : __logf(sum)};
-    const Index offset = problem.log_sums.offset(work.sample, work.head, work.sequence.first_query + query);
-    Vector<Dtype::kFloat32, 2>::round(terms).store(problem.log_sums.data, offset);
+    const Place place = {work.sequence.first_query + query, work.head, work.sample};
+    if (problem.log_sums.data != nullptr)
+      Vector<Dtype::kFloat32, 2>::round(terms).store(problem.log_sums.data, place.offset_in(problem.log_sums));
+    if (problem.lse.data != nullptr)
+      static_cast<float*>(problem.lse.data)[place.offset_in(problem.lse)] = terms[0] + terms[1];
   }
 
   float largest_[2] = {negative_infinity(), negative_infinity()};

@@ -20,6 +20,7 @@ constexpr int kKeyBoxBytes = kKeys * kBoxRowBytes, kQueryBoxBytes = kQueries * k
 constexpr int kKeyStages = Config::kKeyStages, kQueryStages = 2, kGradientStages = 2;
 constexpr int kFields = Config::kScalesFirst ? QueryTerms::kFields : QueryTerms::kLargest;
 static_assert(kKeys == kConsumers * kWgmmaRows && kQueries * Config::kHeadDim == kDqSlotFloats);
+static_assert(Config::kValueDim == Config::kHeadDim);  // TMA pads the narrower with zeros
 
 struct Notice {
   Step step;
@@ -76,7 +77,7 @@ class Producer {
       Barrier& done = shared_.key_pipeline.expect(keys_at_, attends ? sizeof(shared_.keys[0]) : 0);
 #pragma unroll
       for (int i = 0; i < 2 && attends; ++i) {
-        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done, own_place(work));
+        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done, work.query_place());
       }
     }
     __syncwarp();
@@ -131,7 +132,7 @@ class Consumer {
       shared_.key_pipeline.release(keys_at_);
       const int row = work.first_query + warp_ * kFragmentRows;
       store_scaled(params_.results[0], work, row, problem_.head_dim, dk, problem_.scale);
-      store_scaled(params_.results[1], work, row, problem_.head_dim, dv,
+      store_scaled(params_.results[1], work, row, problem_.value_dim, dv,
                    Config::kDropout ? problem_.dropout.scale : 1.f);
     }
     if (lane_index() == 0) tma_wait_for_store_reads<0>();

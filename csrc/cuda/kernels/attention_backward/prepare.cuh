@@ -1,7 +1,7 @@
 // Before attention's backward: the QueryTerms of one slot, and zeros for its dq sums. `own` holds out and d_out.
 #pragma once
 
-#include "attention/schedule.cuh"
+#include "attention_backward/delta.cuh"
 #include "ptx/launch.cuh"
 #include "tiles/vector.cuh"
 
@@ -12,16 +12,16 @@ constexpr int kRowsAtOnce = Config::kThreads / kRowLanes;
 constexpr int kRun = sizeof(uint4) / size_of(Config::kType);
 
 FUSEDOPS_INLINE float delta_of(const BackwardParams& params, const WorkTile& work, int query) {
-  const int head_dim = query < work.sequence.queries ? params.common.problem.head_dim : 0;
+  const int channels = query < work.sequence.queries ? params.common.problem.value_dim : 0;
   float sum = 0.f;
 #pragma unroll
-  for (int start = 0; start < Config::kHeadDim; start += kRowLanes * kRun) {
+  for (int start = 0; start < Config::kValueDim; start += kRowLanes * kRun) {
     const int channel = start + threadIdx.x % kRowLanes * kRun;
     Vector<Config::kType, kRun> runs[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Index row = params.own[i].offset(work.sample, work.head, work.sequence.first_query + query);
-      if (channel < head_dim) runs[i] = runs[i].load(params.own[i].data, row + channel);
+      if (channel < channels) runs[i] = runs[i].load(params.own[i].data, row + channel);
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) sum = fmaf(runs[0][i], runs[1][i], sum);
@@ -61,7 +61,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     const float exponent = (Config::kScalesFirst ? log_sum.y : log_sum.x + log_sum.y) * kLog2E;
     float* fields = terms.fields + first + first_row + own;
     fields[QueryTerms::kExponent * terms.queries()] = empty ? -negative_infinity() : exponent;
-    fields[QueryTerms::kDelta * terms.queries()] = empty ? 0.f : delta;
+    constexpr bool kIsCorrectedLater = Config::kType == Dtype::kFloat32;  // see ampere.cuh
+    fields[QueryTerms::kDelta * terms.queries()] = !kIsCorrectedLater ? settle_delta(params, work, query, delta, empty)
+                                                   : empty            ? 0.f
+                                                                      : delta;
     if (Config::kScalesFirst) fields[QueryTerms::kLargest * terms.queries()] = empty ? 0.f : log_sum.x;
   }
 

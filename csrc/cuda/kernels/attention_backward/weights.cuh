@@ -44,17 +44,10 @@ class Steps {
   int left_ = 0;
 };
 
-// The work's own tile: queries, or if transposed keys.
-FUSEDOPS_INLINE Place own_place(const WorkTile& work) {
-  return Config::kTransposed ? key_value_place(work.sample, work.head, work.sequence.first_query, work.first_query)
-                             : work.query_place();
-}
-
 // The tile of the other side that a step takes.
 FUSEDOPS_INLINE Place streamed_place(const AttentionProblem& problem, const WorkTile& work, Step step) {
-  const int start = work.sequence.first_key, first = step.tile.first_key();
-  return Config::kTransposed ? Place{start + first, step.head, work.sample}
-                             : key_value_place(work.sample, kv_head_of(problem, step.head), start, first);
+  const int head = Config::kTransposed ? step.head : kv_head_of(problem, step.head);
+  return {work.sequence.first_key + step.tile.first_key(), head, Config::kPacked ? 0 : work.sample};
 }
 
 // Where a step's QueryTerms start.

@@ -92,8 +92,13 @@ class Turns {
     if (consumer == kConsumers - 1) pass();
   }
 
-  FUSEDOPS_INLINE void take() { named_sync(1 + consumer_, 2 * kWarpgroupSize); }
-  FUSEDOPS_INLINE void pass() { named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize); }
+  FUSEDOPS_INLINE void take() {
+    if constexpr (kConsumers > 1) named_sync(1 + consumer_, 2 * kWarpgroupSize);
+  }
+
+  FUSEDOPS_INLINE void pass() {
+    if constexpr (kConsumers > 1) named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 2 * kWarpgroupSize);
+  }
 
  private:
   int consumer_;

@@ -32,16 +32,24 @@ struct SwizzledTile {
   template <int kThreads>
   FUSEDOPS_INLINE void fill(const char* source, Index stride_bytes, int rows, int row_bytes) const {
     constexpr int kRowsAtOnce = kThreads / kPeriod;
+    source += (int(threadIdx.x / kPeriod) - kRowsAtOnce) * stride_bytes;
+    gather<kThreads>([&](int) { return source += kRowsAtOnce * stride_bytes; }, rows, row_bytes);
+  }
+
+  // The same for rows that lie anywhere. Each thread asks `source_of` for its own rows, in order.
+  template <int kThreads, class Source>
+  FUSEDOPS_INLINE void gather(Source source_of, int rows, int row_bytes) const {
+    constexpr int kRowsAtOnce = kThreads / kPeriod;
     static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce);
     const int row = threadIdx.x / kPeriod, chunk = threadIdx.x % kPeriod;
     if (kRows < kRowsAtOnce && row >= kRows) return;
-    source += row * stride_bytes + chunk * kChunkBytes;
 #pragma unroll
-    for (int down = 0; down < kRows; down += kRowsAtOnce, source += kRowsAtOnce * stride_bytes) {
+    for (int down = 0; down < kRows; down += kRowsAtOnce) {
+      const char* source = source_of(row + down) + chunk * kChunkBytes;
 #pragma unroll
       for (int across = 0; across < kChunks; across += kPeriod) {
         const bool valid = down < rows - row && across * kChunkBytes < row_bytes - chunk * kChunkBytes;
-        copy_or_zero(address(row, chunk, down, across), source + across * kChunkBytes, valid);
+        copy_or_zero(address(row + down % 8, chunk, down - down % 8, across), source + across * kChunkBytes, valid);
       }
     }
   }

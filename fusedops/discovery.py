@@ -1,4 +1,7 @@
-"""Which modules of an object its usual methods call. This imports no library that the user has not."""
+"""Which modules of an object its usual methods call.
+
+It imports no library that the user has not, and so lies outside `fusedops.hf`, which imports transformers.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -1,0 +1,71 @@
+"""Our attention on transformers' attention interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.hf.compact_mask import CompactMask, same_document
+from fusedops.ops.attention.calls import DifferentiableAttentionCall
+from fusedops.ops.attention.functions import named_lengths
+
+_attention = DifferentiableAttentionCall.overload
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    is_causal: bool | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """A window is already in the mask. `indices` name the only keys that each query sees, in sparse attention."""
+    if block_indices is not None:
+        raise NotImplementedError('attn_implementation="fusedops" does not take block_indices: use "sdpa"')
+    batch, _heads, queries, _dim = query.shape
+    keys, mask = key.shape[2], attention_mask
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    options = {"scale": scaling, "softcap": softcap or 0.0, "dropout_p": dropout, "sinks": s_aux}
+    # A model hands its arguments to every attention in it, but these offsets are the decoder's own tokens'.
+    documents = (
+        cu_seq_lens_q.int() if cu_seq_lens_q is not None and is_causal and batch == 1 and queries == keys else None
+    )
+
+    if isinstance(mask, CompactMask) and mask.is_intact() and mask.shape[2:] == (queries, keys) and indices is None:
+        form = mask.form
+        if form.rest != "documents" and documents is None:
+            return _attention(query, key, value, **options, **mask.arguments(), bias=position_bias)[0].transpose(
+                1, 2
+            ), None
+        if form.rest != "mask" and position_bias is None and mask.shape[0] == batch:
+            offsets = mask.rest if documents is None else documents
+            rows = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+            out, _lse = _attention(*rows, **options, **mask.band(), **named_lengths(offsets, offsets, keys, keys))
+            return out.unflatten(0, (batch, queries)), None
+
+    if mask is None and is_causal and queries > 1:  # as sdpa reads it
+        options["highest_offset"] = 0
+    if mask is not None and mask.shape[-1] > keys:
+        mask = mask[..., :keys]
+    if documents is not None:
+        mask = _narrowed(mask, same_document(documents, batch, keys))
+    if indices is not None:
+        hidden = query.new_zeros(batch, 1, queries, keys, dtype=torch.bool)
+        mask = _narrowed(mask, hidden.scatter(-1, indices[:, None].long(), True))
+    return _attention(query, key, value, **options, mask=mask, bias=position_bias)[0].transpose(1, 2), None
+
+
+def _narrowed(mask: Tensor | None, shown: Tensor) -> Tensor:
+    if mask is None:
+        return shown
+    return mask & shown if mask.dtype == torch.bool else torch.where(shown, mask, -torch.inf)

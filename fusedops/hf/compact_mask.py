@@ -1,0 +1,89 @@
+"""A boolean attention mask that is built only if something other than our attention reads it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusedops.internals.dispatch import tree_map_only
+from fusedops.internals.subclasses import Wrapper, was_written
+from fusedops.ops.attention.calls import PlanCall
+
+
+@dataclass(frozen=True)
+class Form:
+    """The band lines the last query up with the last key, so it stays the same as a cache grows."""
+
+    low: int | None = None
+    high: int | None = None
+    rest: Literal["none", "mask", "documents"] = "none"
+
+
+class CompactMask(Wrapper):
+    """Stands for a `[batch, 1, queries, keys]` mask: a band, and a rest that `form` names.
+
+    That rest is a mask which broadcasts, or the offsets of documents that lie end to end in the batch's rows.
+    """
+
+    form: Form
+    rest: Tensor
+    plan: tuple[Tensor, Tensor] | None = None  # of `rest`, which all layers share
+    dense: Tensor | None = None
+
+    @staticmethod
+    def of(shape: Any, form: Form, rest: Tensor) -> "CompactMask":
+        mask = CompactMask.without_data(shape, torch.bool, rest.device)
+        mask.form, mask.rest = form, rest
+        return mask
+
+    def is_intact(self) -> bool:
+        return self.dense is None or not (torch.compiler.is_compiling() or was_written(self))
+
+    def band(self) -> dict[str, int | None]:
+        diagonal = self.shape[3] - self.shape[2]
+        ends = {"lowest_offset": self.form.low, "highest_offset": self.form.high}
+        return {name: None if end is None else diagonal + end for name, end in ends.items()}
+
+    def arguments(self) -> dict[str, Any]:
+        """Attention's, for a rest that is no documents."""
+        if self.form.rest == "none":
+            return self.band()
+        if torch.compiler.is_compiling():
+            return self.band() | {"mask": self.rest}
+        bits, blocks = self.plan = self.plan or PlanCall(mask=self.rest).run()
+        return self.band() | {"plan_bits": bits, "plan_blocks": blocks}
+
+    def built(self) -> Tensor:
+        if self.dense is None:
+            shown = self.rest.new_ones(self.shape, dtype=torch.bool)
+            lowest, highest = self.band().values()
+            shown = shown if lowest is None else shown.triu(lowest)
+            shown = shown if highest is None else shown.tril(highest)
+            if self.form.rest != "none":
+                shown = shown & (self.rest if self.form.rest == "mask" else same_document(self.rest, *self.shape[::2]))
+            self.dense = shown
+        return self.dense
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(CompactMask, CompactMask.built, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Form]:
+        return ["rest"] if self.dense is None else ["rest", "dense"], self.form
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], form: Form, shape: Any, _strides: Any) -> "CompactMask":
+        mask = CompactMask.of(shape, form, tensors["rest"])
+        mask.dense = tensors.get("dense")
+        return mask
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"CompactMask({list(self.shape)}, {self.form})"
+
+
+def same_document(offsets: Tensor, batch: int, length: int) -> Tensor:
+    tokens = torch.arange(batch * length, device=offsets.device).view(batch, 1, length)
+    documents = (tokens[..., None] >= offsets).sum(-1)
+    return documents[..., None] == documents[..., None, :]

@@ -1,0 +1,23 @@
+"""Tensor subclasses that hold no data of their own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+
+class Wrapper(Tensor):
+    """Every operation that needs its data reaches the subclass's `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def without_data(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
+        with torch.inference_mode(False):  # or its writes would not be counted
+            return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Itself, or through a view."""
+    return tensor._version > 0
