@@ -1,8 +1,9 @@
-"""One architecture with `attn_implementation="fusedops"` and no compile, against its own eager attention."""
+"""One architecture with `attn_implementation="fusedops"` and no compile, against its default attention or eager."""
 
-from typing import Any
+import copy
 
 import torch
+import transformers as hf
 
 from fusedops.hf import NAME
 from sweep import trial
@@ -20,19 +21,23 @@ def _real_rows(results: list[torch.Tensor], mask: torch.Tensor | None) -> list[t
 def run(architecture: str) -> Outcome:
     torch.manual_seed(0)
     try:
-        model, inputs, _ = trial.runnable(architecture)
-        results: dict[str, Any] = {}
-        model.set_attn_implementation("eager")
-        results["eager"] = trial.seeded(model, inputs)
+        model, inputs, expected = trial.runnable(architecture)
     except Exception as error:
         return Outcome(architecture, "not built", trial.first_line(error))
     try:
-        model.set_attn_implementation(NAME)
+        ours = hf.AutoModel.from_config(copy.deepcopy(model.config), attn_implementation=NAME).eval()
+    except (KeyError, ValueError) as error:
+        return Outcome(architecture, "not built", f"it takes no outside attention: {trial.first_line(error)}")
+    try:
+        ours.load_state_dict(model.state_dict())
         with torch.profiler.profile() as profile:
-            results[NAME] = trial.seeded(model, inputs)
+            actual = trial.seeded(ours, inputs)
     except Exception as error:
         return Outcome(architecture, "failed", trial.first_line(error))
     calls = sum(event.name == "fusedops::_differentiable_attention" for event in profile.events())
-    worst = trial.worst_error(*(_real_rows(results[name], inputs.get("attention_mask")) for name in (NAME, "eager")))
+    model.set_attn_implementation("eager")  # sdpa drops a softcap, and some models are right only under sdpa
+    references = expected, trial.seeded(model, inputs)
+    actual, *others = (_real_rows(each, inputs.get("attention_mask")) for each in (actual, *references))
+    worst = min(trial.worst_error(actual, each) for each in others)
     note = f"off by {worst:.1e}" if calls else "it is not on the attention interface"
     return Outcome(architecture, "right" if worst <= trial.TOLERANCE else "wrong", note, error=worst)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.hf.compact_mask import CompactMask, same_document
+from fusedops.hf.compact_mask import CompactMask, arguments_for, band_of, is_intact, same_document
+from fusedops.hf.masks import is_written_for_sdpa
 from fusedops.ops.attention.calls import DifferentiableAttentionCall
 from fusedops.ops.attention.functions import named_lengths
 
@@ -41,20 +42,20 @@ def attend(
         cu_seq_lens_q.int() if cu_seq_lens_q is not None and is_causal and batch == 1 and queries == keys else None
     )
 
-    if isinstance(mask, CompactMask) and mask.is_intact() and mask.shape[2:] == (queries, keys) and indices is None:
+    if isinstance(mask, CompactMask) and is_intact(mask) and mask.shape[2:] == (queries, keys) and indices is None:
         form = mask.form
         if form.rest != "documents" and documents is None:
-            return _attention(query, key, value, **options, **mask.arguments(), bias=position_bias)[0].transpose(
+            return _attention(query, key, value, **options, **arguments_for(mask), bias=position_bias)[0].transpose(
                 1, 2
             ), None
         if form.rest != "mask" and position_bias is None and mask.shape[0] == batch:
             offsets = mask.rest if documents is None else documents
             rows = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-            out, _lse = _attention(*rows, **options, **mask.band(), **named_lengths(offsets, offsets, keys, keys))
+            out, _lse = _attention(*rows, **options, **band_of(mask), **named_lengths(offsets, offsets, keys, keys))
             return out.unflatten(0, (batch, queries)), None
 
-    if mask is None and is_causal and queries > 1:  # as sdpa reads it
-        options["highest_offset"] = 0
+    if mask is None and is_causal and queries > 1 and is_written_for_sdpa(type(getattr(module, "config", None))):
+        options["highest_offset"] = 0  # as sdpa reads it; eager attention hides nothing
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
     if documents is not None:

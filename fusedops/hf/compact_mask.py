@@ -1,4 +1,4 @@
-"""A boolean attention mask that is built only if something other than our attention reads it."""
+"""An attention mask that is built only if something other than our attention reads it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,8 +15,9 @@ from fusedops.ops.attention.calls import PlanCall
 class Form:
     """The band lines the last query up with the last key, so it stays the same as a cache grows."""
 
-    low: int | None = None
-    high: int | None = None
+    dtype: torch.dtype  # boolean, or else additive as eager attention has it
+    low: int | None
+    high: int | None
     rest: Literal["none", "mask", "documents"] = "none"
 
 
@@ -33,36 +34,19 @@ class CompactMask(Wrapper):
 
     @staticmethod
     def of(shape: Any, form: Form, rest: Tensor) -> "CompactMask":
-        mask = CompactMask.without_data(shape, torch.bool, rest.device)
+        mask = CompactMask.without_data(shape, form.dtype, rest.device)
         mask.form, mask.rest = form, rest
         return mask
-
-    def is_intact(self) -> bool:
-        return self.dense is None or not (torch.compiler.is_compiling() or was_written(self))
-
-    def band(self) -> dict[str, int | None]:
-        diagonal = self.shape[3] - self.shape[2]
-        ends = {"lowest_offset": self.form.low, "highest_offset": self.form.high}
-        return {name: None if end is None else diagonal + end for name, end in ends.items()}
-
-    def arguments(self) -> dict[str, Any]:
-        """Attention's, for a rest that is no documents."""
-        if self.form.rest == "none":
-            return self.band()
-        if torch.compiler.is_compiling():
-            return self.band() | {"mask": self.rest}
-        bits, blocks = self.plan = self.plan or PlanCall(mask=self.rest).run()
-        return self.band() | {"plan_bits": bits, "plan_blocks": blocks}
 
     def built(self) -> Tensor:
         if self.dense is None:
             shown = self.rest.new_ones(self.shape, dtype=torch.bool)
-            lowest, highest = self.band().values()
+            lowest, highest = band_of(self).values()
             shown = shown if lowest is None else shown.triu(lowest)
             shown = shown if highest is None else shown.tril(highest)
             if self.form.rest != "none":
                 shown = shown & (self.rest if self.form.rest == "mask" else same_document(self.rest, *self.shape[::2]))
-            self.dense = shown
+            self.dense = typed(shown, self.form.dtype)
         return self.dense
 
     @classmethod
@@ -81,6 +65,33 @@ class CompactMask(Wrapper):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask({list(self.shape)}, {self.form})"
+
+
+# Dynamo looks into no method of a tensor, so these are functions.
+def is_intact(mask: CompactMask) -> bool:
+    return mask.dense is None or not (torch.compiler.is_compiling() or was_written(mask))
+
+
+def band_of(mask: CompactMask) -> dict[str, int | None]:
+    diagonal = mask.shape[3] - mask.shape[2]
+    ends = {"lowest_offset": mask.form.low, "highest_offset": mask.form.high}
+    return {name: None if end is None else diagonal + end for name, end in ends.items()}
+
+
+def arguments_for(mask: CompactMask) -> dict[str, Any]:
+    """Attention's, where the rest is no documents."""
+    if mask.form.rest == "none":
+        return band_of(mask)
+    if torch.compiler.is_compiling():
+        return band_of(mask) | {"mask": mask.rest}
+    bits, blocks = mask.plan = mask.plan or PlanCall(mask=mask.rest).run()
+    return band_of(mask) | {"plan_bits": bits, "plan_blocks": blocks}
+
+
+def typed(shown: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.bool:
+        return shown
+    return torch.where(shown, shown.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def same_document(offsets: Tensor, batch: int, length: int) -> Tensor:

@@ -1,13 +1,16 @@
 """Reads transformers' mask function as a band, padding and documents, so that no dense mask is made where those do."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers import masking_utils as hf
 
-from fusedops.hf.compact_mask import CompactMask, Form
+from fusedops.hf.compact_mask import CompactMask, Form, typed
+from fusedops.internals.huggingface import runs_on_sdpa
 
 Rule = Callable[..., Any]
 
@@ -28,18 +31,25 @@ def make_mask(
     attention_mask: Tensor | None = None,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    dtype: torch.dtype = torch.float32,
+    config: object = None,
     **_: Any,
-) -> Tensor:
+) -> Tensor | None:
     def dense(rule: Rule, padding: Tensor | None) -> Any:
         sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
         places = {"q_offset": q_offset, "kv_offset": kv_offset, "device": device, "use_vmap": use_vmap}
         return hf.sdpa_mask(**sizes, **places, mask_function=rule, attention_mask=padding, allow_is_causal_skip=False)
 
+    dtype = torch.bool if is_written_for_sdpa(type(config)) else dtype
     # The rewrite splits a traced mask itself. A static cache has its length on the device, and a step's mask is small.
     if torch.compiler.is_compiling() or (q_length == 1 and isinstance(q_offset, Tensor)):
-        return dense(mask_function, attention_mask)
+        return typed(dense(mask_function, attention_mask), dtype)
 
     lows, highs, others = _read(mask_function)
+    hides_by_place = lows or highs or others
+    if allow_is_bidirectional_skip and not hides_by_place and (attention_mask is None or attention_mask.all()):
+        return None
     shift = int(q_offset) - int(kv_offset) - (kv_length - q_length)
     band = max(lows) + shift if lows else None, min(highs) + shift if highs else None
     shape = batch_size, 1, q_length, kv_length
@@ -47,14 +57,32 @@ def make_mask(
     if len(others) == 1 and attention_mask is None and is_square:
         offsets = _document_offsets(others[0], batch_size, q_length)
         if offsets is not None:
-            return CompactMask.of(shape, Form(*band, "documents"), offsets)
+            return CompactMask.of(shape, Form(dtype, *band, "documents"), offsets)
     if others:
-        return CompactMask.of(shape, Form(*band, "mask"), dense(hf.and_masks(*others), attention_mask))
+        return CompactMask.of(shape, Form(dtype, *band, "mask"), dense(hf.and_masks(*others), attention_mask))
     if attention_mask is None:
-        return CompactMask.of(shape, Form(*band), torch.empty(0, device=device))
+        return CompactMask.of(shape, Form(dtype, *band), torch.empty(0, device=device))
     padding: Any = hf.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = padding[:batch_size, None, None, kv_offset : kv_offset + kv_length]
-    return CompactMask.of(shape, Form(*band, "mask"), keys.bool())
+    return CompactMask.of(shape, Form(dtype, *band, "mask"), keys.bool())
+
+
+@torch.compiler.assume_constant_result
+def is_written_for_sdpa(config_class: type) -> bool:
+    return _all_are_written_for_sdpa(config_class.__module__.rpartition(".")[0])
+
+
+@cache
+def _all_are_written_for_sdpa(package: str) -> bool:
+    """A mask function sees only a configuration. The models that use one are defined beside it."""
+    models = [model for model in _subclasses(PreTrainedModel) if model.__module__.rpartition(".")[0] == package]
+    return bool(models) and all(map(runs_on_sdpa, models))
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for each in base.__subclasses__():
+        yield each
+        yield from _subclasses(each)
 
 
 def _read(mask_function: Rule) -> tuple[list[int], list[int], list[Rule]]:

@@ -33,6 +33,11 @@ def attention_implementation(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation
 
 
+def runs_on_sdpa(model_class: Any) -> bool:
+    """Any other model is written for eager attention's additive masks."""
+    return model_class._supports_sdpa and model_class._can_set_attn_implementation()
+
+
 def is_the_callers(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 

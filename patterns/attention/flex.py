@@ -31,6 +31,7 @@ def fuse_flex(edit: Edit, flex: Node) -> None:
     require_within_limits(results.keys() <= {0, 1}, "its flex_attention returns the largest scores")
     require(number(scale) is not None, "its scale depends on the data")
     edit.start(flex)
+    edit.stop_at(flex.all_input_nodes)
 
     scores = read_steps(edit, path, lambda operand, _: operand, value(q).shape[-1])
     scores.scale, scores.empty_row = (scores.scale or 0.0) * (number(scale) or 0.0), 0.0

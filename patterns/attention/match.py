@@ -89,6 +89,7 @@ def fuse_registered(edit: Edit, node: Node) -> None:
         else:
             scores.add(operand)
     edit.replace({y: attend(edit, call.q, call.k, call.v, scores, value(y).dtype)})
+    edit.erase(list(node.users))  # which picked out the absent log-sum-exp
 
 
 def fuse_written_out(edit: Edit, softmax: Node) -> None:

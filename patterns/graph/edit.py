@@ -161,6 +161,10 @@ class Edit:
                 place.append(node)
         return self._editor.shared[key]
 
+    def stop_at(self, nodes: Iterable[Node]) -> None:
+        """The match goes no further back than these, even where nothing new reads them."""
+        self._reads.update(nodes)
+
     def cast(self, node: Any, dtype: torch.dtype) -> Any:
         """The node in this type. None stays None."""
         return node if node is None or value(node).dtype == dtype else self.emit(aten.to.dtype, node, dtype)

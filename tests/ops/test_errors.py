@@ -23,7 +23,7 @@ CASES = [
     ("attention", {"k": cut(0, 1)}, "batch and head size must match"),
     ("attention", {"v": cut(2, 69)}, "v has shape"),
     ("attention", {"v": torch.Tensor.float}, "v is float32, but must be float16 like q"),
-    ("attention", dict.fromkeys("qkv", lambda x: x.repeat(1, 1, 1, 9)), "head size is 288"),
+    ("attention", dict.fromkeys("qkv", lambda x: x.repeat(1, 1, 1, 17)), "head size is 544"),
     ("attention", {"mask": cut(3, 69)}, "mask has shape .* does not broadcast"),
     ("attention", {"mask": torch.Tensor.long}, "mask is int64, but must be bool"),
     ("attention", {"window_left": -2}, "window_left is -2"),
@@ -79,6 +79,7 @@ def test_the_error_names_the_argument(device, name, changes, message):
 NAMED_AS = dict.fromkeys(
     ["_flash_attention", "_flash_attention_backward", "_attention_forward", "_attention_backward"], "attention"
 )
+NAMED_AS |= {"_differentiable_attention": "attention", "_attention_append": "flash_attn_with_kvcache"}
 NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
 
 
@@ -133,8 +134,7 @@ def test_a_tensor_left_on_the_meta_device(name):
 @pytest.mark.gpu
 def test_what_a_card_cannot_run_is_refused_by_name():
     q = torch.randn(1, 1, 4, 16, device="cuda")
-    with pytest.raises(ValueError, match="multiple of 8"):
-        fusedops.attention(*3 * [q[..., :12].half()])
+    assert fusedops.attention(*3 * [q.half()]).isfinite().all()
     for dtype in (torch.float32, torch.bfloat16):
         if not runs_attention("cuda", dtype):
             with pytest.raises(ValueError, match=f"{str(dtype).removeprefix('torch.')} attention needs an Ampere"):

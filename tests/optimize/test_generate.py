@@ -197,3 +197,13 @@ def test_real_weights_give_eagers_greedy_tokens(device, repository, reports):
     expected = model.generate(**settings)
     assert torch.equal(fusedops.optimize(model).generate(**settings), expected)
     assert reports[-1].fused["attention"] >= config.num_hidden_layers
+
+
+@pytest.mark.slow_unless("None")
+@pytest.mark.parametrize("attention", [None, "fusedops"])
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "gemma4_text"])
+def test_attention_with_sinks_or_other_heads(device, name, attention, reports):
+    model, eager = twins(name, device, LAYERS)
+    model.set_attn_implementation(attention or model.config._attn_implementation)
+    assert_same_generation(model, eager, prompts(model), eos_token_id=None)
+    assert [report.fused["attention"] for report in reports] == [LAYERS, 0, LAYERS]

@@ -41,6 +41,20 @@ FAMILIES = {
         2,
     ),
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 32, "q_lora_rank": None}
+GEMMA4 = {"global_head_dim": 320, "vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 8}
+# Families whose counts the tests do not pin down.
+NEWER = {
+    "gpt_oss": GROUPED | {"sliding_window": 12, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": WIDE
+    | LATENT
+    | EXPERTS
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 2, "topk_group": 1},
+    "gemma4_text": GROUPED | GEMMA4 | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": GROUPED | EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+}
 COMMON = ["bert", "gpt2", "llama"]
 EAGER_ONLY = ["mpnet", "gptj", *([] if hf.Gemma2Model._supports_sdpa else ["gemma2"])]
 CACHING = ["gpt2", "llama", "qwen3", "mistral", "gemma2", "phi3", "gpt_neox", "gptj", "t5", "whisper"]
@@ -53,7 +67,8 @@ def counts(name, layers=LAYERS):
 
 
 def build(name, device, dtype=torch.float32, auto=hf.AutoModel, sizes=(), **options):
-    model = auto.from_config(hf.AutoConfig.for_model(name, **FAMILIES[name][0] | dict(sizes)), **options).eval()
+    settings = NEWER.get(name) or FAMILIES[name][0]
+    model = auto.from_config(hf.AutoConfig.for_model(name, **settings | dict(sizes)), **options).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes
             parameter.normal_(std=0.5 if parameter.dim() == 1 else 0.12)
@@ -94,6 +109,8 @@ def exact_twin(model):
     """fp32 is exact enough beside 16 bits. Beside fp32 it takes fp64."""
     narrow = model.dtype != torch.float32
     twin = copy.deepcopy(model).to(torch.float32 if narrow else torch.float64)
+    if not narrow:  # torch has no grouped product in fp64
+        twin.set_experts_implementation("eager")
     for module in twin.modules():
         if type(module).__name__ == "Gemma2Attention":
             module.register_forward_pre_hook(_keep_the_fill_finite, with_kwargs=True)

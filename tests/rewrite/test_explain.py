@@ -31,7 +31,7 @@ def by_hand(q):
 
 
 ATTENTIONS = {
-    "flex_attention": lambda q: flex_attention(q, q, q),
+    "flex_attention": lambda q: flex_attention(q, q, q, lambda score, *_: score.sin()),
     "exp": by_hand,
     "clamp": lambda q: (q @ q.mT).clamp(-5, 5).softmax(-1) @ q,
     "directly": lambda q: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, q, q)[0],
