@@ -5,7 +5,7 @@
 #include "cpu/kernels.h"
 #include "cuda/kernels/launch_params.h"
 #include "cuda/launch/alignment.h"
-#include "cuda/launch/launch.h"
+#include "cuda/launch/experts.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/sources.h"
 #include "ops/errors.h"
@@ -54,6 +54,8 @@ void add_limits(py::module_& module) {
   module.attr("PLAN_BLOCK_KEYS") = MaskPlan::kBlockKeys;
   module.attr("PLAN_BLOCK_WORDS") = MaskPlan::kBlockWords;
   module.attr("PLAN_BLOCK_BYTES") = sizeof(MaskPlan::Flags);
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_CHOSEN") = Choice::kMaxChosen;
   module.attr("MAX_SIBLINGS") = kMaxSiblings;
   module.attr("VECTOR_ELEMENTS") = kWidestAccess / size_of(Dtype::kFloat16);
   module.attr("MAX_FEW_ROWS") = FewRowsParams::kMaxRows;
@@ -111,6 +113,8 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("shared_bytes", &Card::shared_bytes)
       .def("attention_obstacle",
            [](const Card& card, const std::string& dtype) { return attention_obstacle(dtype_named(dtype), card); })
+      .def("experts_obstacle",
+           [](const Card& card, const std::string& dtype) { return experts_obstacle(dtype_named(dtype), card); })
       .def("attention_backward_fits", [](const Card& card, const std::string& dtype, int head_dim, int value_dim) {
         return attention_backward_fits(dtype_named(dtype), head_dim, value_dim, card);
       });

@@ -3,6 +3,7 @@
 from fusedops.explanation import explain
 from fusedops.export import rewrite
 from fusedops.ops.attention import attention, attention_varlen
+from fusedops.ops.experts import experts
 from fusedops.ops.linear import gated_linear, linear, matmul
 from fusedops.ops.loss import linear_cross_entropy
 from fusedops.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -20,6 +21,7 @@ __all__ = [
     "attention_varlen",
     "disable",
     "enable",
+    "experts",
     "explain",
     "gated_linear",
     "layer_norm",

@@ -11,6 +11,8 @@ PLAN_BLOCK_QUERIES: int
 PLAN_BLOCK_KEYS: int
 PLAN_BLOCK_WORDS: int
 PLAN_BLOCK_BYTES: int
+MAX_EXPERTS: int
+MAX_CHOSEN: int
 MAX_SIBLINGS: int
 VECTOR_ELEMENTS: int
 MAX_FEW_ROWS: int
@@ -50,6 +52,7 @@ class Card:
     @staticmethod
     def typical(capability: int, /) -> Card: ...
     def attention_backward_fits(self, dtype: str, head_size: int, value_size: int, /) -> bool: ...
+    def experts_obstacle(self, dtype: str, /) -> str | None: ...
     def attention_obstacle(self, dtype: str, /) -> str | None: ...
 
 class Variant:

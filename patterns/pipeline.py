@@ -17,6 +17,8 @@ from fusedops.patterns.attention.leftovers import unfused_attention
 from fusedops.patterns.capture.exported import Exported
 from fusedops.patterns.capture.flex import forget_spellings
 from fusedops.patterns.capture.retrace import Retraced
+from fusedops.patterns.experts import match as experts
+from fusedops.patterns.experts.router import join_choice
 from fusedops.patterns.graph.canonical import canonicalise
 from fusedops.patterns.graph.edit import Edit, Editor
 from fusedops.patterns.graph.layout import refresh_aliases
@@ -41,9 +43,9 @@ PATTERNS: dict[str, Mapping[Any, Pattern]] = {
     "attention": {**attention.PATTERNS, **flex.PATTERNS},
     "rotary": rotary.PATTERNS,
     "norm": norm.PATTERNS,
-    "linear": {**linear.PATTERNS, **loss.PATTERNS},
+    "linear": {**linear.PATTERNS, **loss.PATTERNS, **experts.PATTERNS},
 }
-LEFTOVERS = {"attention": unfused_attention, "rotary": unfused_rotary}
+LEFTOVERS = {"attention": unfused_attention, "rotary": unfused_rotary, "linear": experts.unfused_experts}
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ JOINS = [
 ]
 # These come after the padding is skipped, so the packer needs no rules for the ops that they make.
 LATE_JOINS = [
+    Join("linear", (aten.topk,), join_choice),
     Join("linear", (RotaryCall.op,), with_rotary.join_rotary),
     Join("linear", (NormCall.op, AddNormCall.op), with_norm.join_norm),
     Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),

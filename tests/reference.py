@@ -134,6 +134,26 @@ def gated_linear(x, gate_weight, up_weight, activation="silu"):
     return linear(x, gate_weight, activation=activation) * F.linear(x, up_weight)
 
 
+def gate(product, inner, activation="silu", interleaved=False, limit=0.0, up_offset=0.0):
+    if product.shape[-1] == inner:
+        return ACTIVATIONS[activation](product.clamp(max=limit) if limit else product)
+    first, up = (product[..., ::2], product[..., 1::2]) if interleaved else product.chunk(2, -1)
+    if limit:
+        first, up = first.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](first) * (up + up_offset)
+
+
+def experts(x, indices, weights, gate_up_weight, down_weight, gate_up_bias=None, down_bias=None, **options):
+    rows = x.new_zeros(*indices.shape, x.shape[1])
+    biases = ([None] * len(down_weight) if each is None else each.unbind() for each in (gate_up_bias, down_bias))
+    for expert, (up, down, up_bias, bias) in enumerate(
+        zip(gate_up_weight.unbind(), down_weight.unbind(), *biases, strict=True)
+    ):
+        tokens, choices = torch.where(indices == expert)
+        rows[tokens, choices] = F.linear(gate(F.linear(x[tokens], up, up_bias), down.shape[1], **options), down, bias)
+    return (rows * weights[..., None]).sum(1).to(x.dtype)
+
+
 def linear_cross_entropy(x, weight, target, bias=None, ignore_index=-100, reduction="mean"):
     logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, len(weight))
     loss = F.cross_entropy(logits, target.flatten(), ignore_index=ignore_index, reduction=reduction)

@@ -64,3 +64,8 @@ def runs_attention(device, dtype):
 def need_attention(device, dtype):
     if not runs_attention(device, dtype):
         pytest.skip(f"this card has no {dtype} attention")
+
+
+def need_experts(device, dtype):
+    if device != "cpu" and _native.Card.of_device(0).experts_obstacle(str(dtype).removeprefix("torch.")):
+        pytest.skip(f"this card has no {dtype} experts")

@@ -7,6 +7,7 @@
 #include "cpu/attention_backward.h"
 #include "cpu/decode.h"
 #include "cpu/epilogue.h"
+#include "cpu/experts.h"
 #include "cpu/long_product.h"
 #include "cpu/loss.h"
 #include "cpu/mask_plan.h"
@@ -32,6 +33,10 @@ const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
                           rotary,
                           epilogue,
                           loss,
+                          scatter_gated,
+                          gate_backward,
+                          expert_sum,
+                          choose,
                           attention_backward,
                           norm_backward,
                           activation_backward,

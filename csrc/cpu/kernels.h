@@ -3,6 +3,7 @@
 
 #include "common/append.h"
 #include "common/attention.h"
+#include "common/experts.h"
 #include "common/linear.h"
 #include "common/loss.h"
 #include "common/norm.h"
@@ -42,6 +43,14 @@ struct LongProduct {
   FUSEDOPS_INLINE Index items() const { return ceil_div(columns, block_columns()) * rows; }
 };
 
+// Takes one expert's product through the gate, and row i to row pairs[i] of y and of `before`.
+struct GatedRows {
+  Rows product, y, before;
+  const int* pairs;
+  int inner;
+  Gate gate;
+};
+
 // With no more queries than this, a lane for each would leave most lanes idle.
 constexpr int kMaxDecodeQueries = 4;
 
@@ -68,6 +77,10 @@ struct Kernels {
   void (*rotary)(const RotaryProblem&, Index begin, Index end);
   void (*epilogue)(const EpilogueProblem&, Index begin, Index end);
   void (*loss)(const LossProblem&, Index begin, Index end);
+  void (*scatter_gated)(const GatedRows&, Index begin, Index end);
+  void (*gate_backward)(const GateGradients&, Index begin, Index end);
+  void (*expert_sum)(const ExpertSum&, Index begin, Index end);
+  void (*choose)(const Choice&, Index begin, Index end);
 
   // The item is one K and V head of one sequence. `scratch` has scratch_lines for each of its keys.
   void (*attention_backward)(const AttentionGradients&, Index item, ScratchLine* scratch);

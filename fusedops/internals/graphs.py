@@ -10,6 +10,7 @@ INNER_SOFTMAXES = (torch.ops.aten._softmax, torch.ops.aten._safe_softmax)
 FOREACH_ADD = torch.ops.aten._foreach_add_
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+GROUPED_MM = torch.ops.aten._grouped_mm
 FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 ENTER_INFERENCE_MODE = _enter_inference_mode
 AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)

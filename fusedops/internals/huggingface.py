@@ -38,6 +38,16 @@ def runs_on_sdpa(model_class: Any) -> bool:
     return model_class._supports_sdpa and model_class._can_set_attn_implementation()
 
 
+def gate_of(experts: Any) -> Any:
+    """The function between their two products."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def norm_after_experts(experts: Any) -> Any:
+    """A function of the second product and each row's expert, or None. 5.17 has none."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+
+
 def is_the_callers(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 

@@ -32,7 +32,7 @@ from fusedops.refusal import require
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
     for name in ("add", "sub", "mul", "div", "relu", "gelu", "silu", "tanh", "sigmoid", "masked_fill", "tril", "triu")
-}
+} | {getattr(aten, f"{name}_"): getattr(aten, name) for name in ("clamp", "scatter", "index_put", "index_copy")}
 SHAPED_AS: dict[Any, Any] = {
     getattr(aten, f"{name}_as").default: getattr(aten, name).default for name in ("view", "reshape", "expand")
 }

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.internals.dispatch import HigherOrderOperator, schema_of
-from fusedops.internals.graphs import FLEX_ATTENTION, TO_COPY, UNSAFE_VIEW
+from fusedops.internals.graphs import FLEX_ATTENTION, GROUPED_MM, TO_COPY, UNSAFE_VIEW
 from fusedops.patterns.graph.guards import assumed
 from fusedops.refusal import require
 
@@ -45,6 +45,12 @@ def arguments(node: Node) -> dict[str, Any]:
     schema = schema_of(node.target).arguments
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def is_grouped_product(argument: object) -> bool:
+    """torch's, or the op that transformers uses in its place for other types than bf16."""
+    is_stand_in = isinstance(argument, Node) and str(packet(argument)) == "transformers.grouped_mm_fallback"
+    return is_stand_in or calls(argument, GROUPED_MM)
 
 
 def is_ours(node: Node) -> bool:

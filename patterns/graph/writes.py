@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusedops.internals.dispatch import HigherOrderOperator, OpOverload, schema_of, tree_leaves
 from fusedops.internals.graphs import FLEX_ATTENTION
-from fusedops.patterns.graph.nodes import arguments, aten, calls, is_opaque
+from fusedops.patterns.graph.nodes import arguments, aten, calls, is_grouped_product, is_opaque
 
 
 def storages(node: Node) -> set[StorageWeakRef]:
@@ -49,7 +49,7 @@ def is_pure(node: Node) -> bool:
         random = torch.Tag.nondeterministic_seeded in node.target.tags and not has_dropout(node)
         drawn = random and arguments(node).get("dropout_p") != 0 and arguments(node).get("train") is not False
         effects = drawn or node.is_impure(impure_random=False) or bool(written_inputs(node))
-        return node.target.namespace in ("aten", "fusedops") and not effects
+        return (node.target.namespace in ("aten", "fusedops") or is_grouped_product(node)) and not effects
     return node.target is operator.getitem or node.target is FLEX_ATTENTION
 
 

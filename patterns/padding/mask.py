@@ -27,7 +27,8 @@ from fusedops.patterns.graph.nodes import (
     same_shape,
     value,
 )
-from fusedops.patterns.padding.axes import REGROUPINGS, Axes, Batch, shape_of
+from fusedops.patterns.graph.per_row import REGROUPINGS, shape_of
+from fusedops.patterns.padding.axes import Axes, Batch
 from fusedops.patterns.padding.origin import attends_to_itself
 from fusedops.refusal import Refusal, require
 

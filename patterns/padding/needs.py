@@ -11,8 +11,9 @@ from torch.fx import Node, map_arg
 from fusedops.internals.dispatch import tree_leaves
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import aten, is_ours, is_tensor, is_written, value
+from fusedops.patterns.graph.per_row import has_tensors, shape_of
 from fusedops.patterns.graph.writes import has_dropout, is_pure
-from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, shape_of
+from fusedops.patterns.padding.axes import Axes, Batch
 from fusedops.patterns.padding.mask import Flags, attention_at
 from fusedops.refusal import expect
 

@@ -10,7 +10,8 @@ from torch.fx import Node
 from fusedops.ops.attention.calls import AttentionCall
 from fusedops.ops.rotary.calls import RotaryCall
 from fusedops.patterns.graph.nodes import aten, calls, first, is_tensor
-from fusedops.patterns.padding.axes import PIECES, Axes, Batch, inputs_behind, is_one, row_arguments, shape_of
+from fusedops.patterns.graph.per_row import PIECES, inputs_behind, is_one, row_arguments, shape_of
+from fusedops.patterns.padding.axes import Axes, Batch
 
 
 def attends_to_itself(attention: AttentionCall, batch: Batch) -> bool:

@@ -12,8 +12,9 @@ from fusedops.ops.attention.calls import AttentionCall, PackedPlanCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.guards import assumed
 from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_written, value
+from fusedops.patterns.graph.per_row import REGROUPINGS, has_tensors, row_arguments, sole_piece
 from fusedops.patterns.graph.writes import has_dropout
-from fusedops.patterns.padding.axes import REGROUPINGS, Axes, has_tensors, row_arguments, sole_piece
+from fusedops.patterns.padding.axes import Axes
 from fusedops.patterns.padding.head import aligned_linear, has_unaligned_outputs, takes_loss
 from fusedops.patterns.padding.mask import attention_at, band_under_finite_fills, find_padding, planned_mask
 from fusedops.patterns.padding.reach import Reach

@@ -19,7 +19,7 @@ from fusedops.patterns.graph.nodes import (
     number,
     value,
 )
-from fusedops.patterns.padding.axes import REGROUPINGS, is_equal, is_one, links
+from fusedops.patterns.graph.per_row import REGROUPINGS, is_equal, is_one, links
 from fusedops.patterns.padding.needs import Needs
 from fusedops.refusal import expect
 

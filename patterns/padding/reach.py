@@ -30,7 +30,8 @@ from fusedops.patterns.graph.nodes import (
     rounded,
     value,
 )
-from fusedops.patterns.padding.axes import Axes, Batch, has_tensors, inputs_behind, is_equal, is_one, shape_of
+from fusedops.patterns.graph.per_row import has_tensors, inputs_behind, is_equal, is_one, shape_of
+from fusedops.patterns.padding.axes import Axes, Batch
 from fusedops.patterns.padding.mask import SHOWING_BIAS, Flags, attention_at, key_mask
 from fusedops.patterns.padding.needs import Needs
 from fusedops.patterns.padding.picks import Pick

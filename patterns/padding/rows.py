@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from fusedops.ops.attention.calls import KeptRowsCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import aten, value
-from fusedops.patterns.padding.axes import Axes, is_one, shape_of
+from fusedops.patterns.graph.per_row import is_one, shape_of
+from fusedops.patterns.padding.axes import Axes
 from fusedops.patterns.padding.mask import SHOWING_BIAS, Band
 from fusedops.patterns.padding.needs import Needs
 

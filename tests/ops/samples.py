@@ -44,6 +44,10 @@ def samples(device, dtype=torch.float16):
         name: make(2, 16, 2, 32) for name in ("k_cache", "v_cache")
     }
     appended |= {"cos": make(16, 8), "sin": make(16, 8)}
+    choices = {"indices": torch.randint(4, (5, 2), device=device)}
+    routed = choices | {"x": make(5, 32), "weights": make(5, 2), "gate_up_bias": make(4, 48), "down_bias": make(4, 32)}
+    routed |= {"gate_up_weight": make(4, 48, 32, scale=0.2), "down_weight": make(4, 24, 32, scale=0.2).mT}
+    among = choices | {"experts": 4}
     gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}
     projected = {
         "x": make(3, 5, 64),
@@ -73,6 +77,15 @@ def samples(device, dtype=torch.float16):
         "gated_linear": {"x": make(3, 5, 64), "gate_weight": make(32, 64), "up_weight": make(32, 64)},
         "matmul": {"a": make(3, 5, 64), "b": make(3, 64, 8), "bias": make(8), "c": make(5, 8), "beta": 0.5},
         "linear_cross_entropy": loss,
+        "experts": routed,
+        "_experts": routed,
+        "_experts_forward": routed,
+        "_experts_linear": choices | {"x": make(5, 32), "weight": make(4, 8, 32), "bias": make(4, 8), "by_token": True},
+        "_experts_sum": among | {"rows": make(10, 32), "weights": make(5, 2)},
+        "_experts_weight_gradient": among
+        | {"left": make(5, 32), "right": make(10, 8), "left_by_token": True, "right_by_token": False},
+        "_experts_gate_backward": among | {"d_inner": make(10, 8), "before": make(10, 16), "weights": make(5, 2)},
+        "_experts_choose": {"scores": make(5, 40), "chosen": 3, "softmax": True, "normalise": True, "dtype": wide},
         "_flash_attention": flash | {"with_lse": True, "with_log_sums": True},
         "_differentiable_attention": heads | {"v": make(2, 2, 70, 16), "sinks": make(4), "with_lse": True},
         "_attention_append": appended | {"lengths": ends[:2] // 6, "table": ends[:2, None] // 30},

@@ -80,6 +80,7 @@ NAMED_AS = dict.fromkeys(
     ["_flash_attention", "_flash_attention_backward", "_attention_forward", "_attention_backward"], "attention"
 )
 NAMED_AS |= {"_differentiable_attention": "attention", "_attention_append": "flash_attn_with_kvcache"}
+NAMED_AS |= dict.fromkeys(["_experts", "_experts_forward"], "experts")
 NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
 
 

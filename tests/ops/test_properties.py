@@ -109,3 +109,15 @@ def test_products(device, data, activation, unit):
     check_op("linear", x, weight, bias, activation=activation, residual=residual)
     check_op("gated_linear", x, weight, up, activation=activation)
     check_op("matmul", x, weight.T, bias, residual, alpha=0.7, beta=-1.5, activation=activation)
+
+
+@given(
+    data=st.data(), activation=st.sampled_from(list(ACTIVATIONS)), unit=st.sampled_from([1, 8]), parts=st.integers(1, 2)
+)
+def test_experts(device, data, activation, unit, parts):
+    make = maker(data, device, attention=True)
+    tokens, chosen, count, width, inner = sizes(data, 200, 4, 9, 40, 40)
+    width, inner = 8 + width * unit, inner * unit
+    indices = torch.randint(-1, count + 1, (tokens, chosen), device=device)
+    layers = make(count, parts * inner, width, scale=width**-0.5), make(count, width, inner, scale=inner**-0.5)
+    check_op("experts", make(tokens, width), indices, make(tokens, chosen), *layers, activation=activation)

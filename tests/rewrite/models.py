@@ -68,6 +68,9 @@ def counts(name, layers=LAYERS):
 
 def build(name, device, dtype=torch.float32, auto=hf.AutoModel, sizes=(), **options):
     settings = NEWER.get(name) or FAMILIES[name][0]
+    if name in NEWER and dtype != torch.float32:  # rounding would flip a close choice of experts, so all are chosen
+        count = next((settings[key] for key in settings if key.endswith("_experts")), 0)
+        settings = settings | {"num_experts_per_tok": count, "topk_group": 2}
     model = auto.from_config(hf.AutoConfig.for_model(name, **settings | dict(sizes)), **options).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes

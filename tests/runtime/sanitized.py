@@ -41,7 +41,19 @@ def pages_and_other_heads():
         flash_attn_func(q[:, :1], k, v)
 
 
+def experts():
+    for tokens, width, inner in [(3, 72, 40), (150, 72, 136), (1100, 40, 24), (70, 21, 13)]:
+        indices = torch.randint(-2, 5, (tokens, 2)).cuda()
+        routed = make(tokens, width), indices, make(tokens, 2)
+        backward(fusedops.experts, *routed, make(3, 2 * inner, width), make(3, width, inner), make(3, 2 * inner))
+        fusedops.experts(
+            *routed, make(3, width, 2 * inner).mT, make(3, inner, width).mT, None, make(3, width), "relu", True
+        )
+    ops._experts_choose(make(5, 41), 3, True, False, 0)
+
+
 def main():
+    experts()
     pages_and_other_heads()
     mask, ends = (torch.rand(1, 1, 131, 203) > 0.3).cuda(), offsets([70, 0, 131], "cuda")
     bad = torch.tensor([-9, 2**31 - 1, 5, 900], dtype=torch.int32).cuda()

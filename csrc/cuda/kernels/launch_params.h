@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/attention.h"
+#include "common/experts.h"
 #include "common/linear.h"
 
 namespace fusedops {
@@ -125,6 +126,40 @@ struct DecodeParams {
   // [batch, kv_heads, row_tiles, splits, kTileRows, value_dim + 2]. Without these, a tile's blocks are a cluster, and
   // their number divides kTileRows.
   float* partials;
+};
+
+// A stretch of one expert's pairs in the sorted list. A product's table repeats it for each of its tiles of rows, from
+// `first_tile` on, and ends in entries with a negative expert. A gradient's table has each expert once.
+struct alignas(16) Group {
+  static constexpr int kMaxTiles = 16;  // whose rows stay in L2 while the weights pass
+
+  int expert, first, pairs, first_tile;
+};
+
+// The pairs, expert by expert.
+struct Sorted {
+  Group* groups;
+  int group_count;
+  int *pairs, *tokens;
+};
+
+struct SortParams {
+  Routing routing;
+  Sorted sorted;
+  int* counts;    // [blocks, experts]
+  int tile_rows;  // zero for a gradient
+  bool only_counts;
+};
+
+struct GroupedParams {
+  GroupedProduct problem;
+  Sorted sorted;
+  int down, across;  // the tiles for each entry of the groups
+};
+
+struct HopperGroupedParams {
+  TensorMap weights;
+  GroupedParams common;
 };
 
 }  // namespace fusedops

@@ -1,5 +1,7 @@
 // The catalog is made by asking the real choosers about made-up problems, so it cannot drift from what is launched.
-#include "cuda/launch/launch.h"
+#include <cmath>
+
+#include "cuda/launch/experts.h"
 
 namespace fusedops::cuda {
 namespace {
@@ -259,6 +261,46 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add_rotating(1, 128, &card, narrow);
 }
 
+void add_experts(Catalog& catalog, const Card& card, Dtype narrow) {
+  const Gate none = {Activation::kNone, false, false, INFINITY}, usual = {Activation::kSilu, true, false, INFINITY};
+  const Gate clamped = {Activation::kGeluSigmoid, true, true, 7.f, 1.f};
+  // The clamped gate comes with transposed weights and biases, as in gpt-oss.
+  const auto add = [&](Dtype dtype, int tokens, int depth, const Gate& gate, Dtype weight, Dtype kept, bool hot) {
+    const bool is_other = gate.interleaved || depth == 2880;
+    const Strided matrices = {nullptr, {0, 0, is_other ? 1 : 0, is_other ? 0 : 1}, weight};
+    const PairRows operand = {rows(dtype), depth};
+    const GroupedProduct problem = {{nullptr, true, tokens, 8, 128},
+                                    operand,
+                                    operand,
+                                    matrices,
+                                    rows(is_other ? dtype : kNone),
+                                    2048,
+                                    gate,
+                                    rows(dtype),
+                                    rows(kept)};
+    if (experts_obstacle(dtype, card) == nullptr) catalog.push_back({grouped_variant(problem, card), hot});
+  };
+  for (const int tokens : {1, 8192}) {
+    add(narrow, tokens, 2048, usual, narrow, kNone, true);
+    add(narrow, tokens, 768, none, narrow, kNone, true);
+    add(narrow, tokens, 2880, clamped, narrow, kNone, true);
+    add(kFloat, tokens, 2880, clamped, kFloat, kFloat, false);
+  }
+  add(narrow, 8192, 2880, none, narrow, kNone, true);
+  add(kHalf, 8192, 2048, usual, kHalf, kHalf, true);
+  add(narrow, 8192, 2048, none, kNone, kNone, true);
+  add(kFloat, 8192, 2048, none, kNone, kNone, false);
+  add(narrow, 8192, 77, usual, narrow, kNone, false);
+
+  catalog.push_back({sort_variant(), true});
+  catalog.push_back({expert_sum_variant({{}, rows(narrow), rows(kFloat), rows(narrow), 2048}), true});
+  catalog.push_back({choice_variant({rows(narrow), rows(narrow), nullptr, 1, 128}), true});
+  for (const Gate& gate : {usual, clamped}) {
+    const Rows own = rows(narrow);
+    catalog.push_back({gate_backward_variant({{}, own, own, own, own, own, nullptr, 768, gate}), true});
+  }
+}
+
 }  // namespace
 
 std::vector<CatalogEntry> catalog(const Card& card) {
@@ -269,6 +311,7 @@ std::vector<CatalogEntry> catalog(const Card& card) {
   add_row_backwards(entries, narrow);
   add_rotary(entries, narrow);
   add_linears(entries, card, narrow);
+  add_experts(entries, card, narrow);
   return entries;
 }
 

@@ -3,7 +3,7 @@
 
 #include "attention/output.cuh"
 #include "attention/scores.cuh"
-#include "ptx/mma.cuh"
+#include "tiles/split.cuh"
 #include "tiles/swizzled.cuh"
 
 namespace fusedops {
@@ -22,36 +22,6 @@ FUSEDOPS_INLINE void stream_in(Tile tile, const Strided& tensor, Place place, in
   const char* source = static_cast<const char*>(tensor.data) + place.offset_in(tensor) * kSize;
   tile.template fill<Config::kThreads>(source, tensor.strides[2] * kSize, count, head_dim * kSize);
 }
-
-// An fp32 operand as the sum of two TF32 ones.
-template <int kCount>
-struct Split {
-  u32 high[kCount], low[kCount];
-
-  FUSEDOPS_INLINE void set(int i, float value) {
-    constexpr u32 kTf32Bits = 0xffffe000u, kHalfStep = 0x1000;
-    high[i] = (__float_as_uint(value) + kHalfStep) & kTf32Bits;  // a NaN may wrap around here, but lives on in `low`
-    low[i] = __float_as_uint(value - __uint_as_float(high[i]));
-  }
-};
-
-// A product at fp32 accuracy from three TF32 ones.
-struct SplitSum {
-  float large[4] = {}, small[4] = {};
-
-  // Tensor cores truncate as they accumulate, so each large term is formed alone and added with rounding.
-  FUSEDOPS_INLINE void add(const Split<4>& a, const u32* b_high, const u32* b_low) {
-    float term[4] = {};
-    mma<Dtype::kFloat32>(term, a.high, b_high[0], b_high[1]);
-    mma<Dtype::kFloat32>(small, a.low, b_high[0], b_high[1]);
-    mma<Dtype::kFloat32>(small, a.high, b_low[0], b_low[1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) large[i] += term[i];
-  }
-
-  // An infinite operand makes the small terms NaN, while the large one alone is right.
-  FUSEDOPS_INLINE float operator[](int i) const { return isfinite(large[i]) ? large[i] + small[i] : large[i]; }
-};
 
 // Each step covers two chunks of depth: 16 elements of 16 bits, or 8 of 32. ldmatrix deals out both alike.
 template <class Tile>
@@ -115,13 +85,6 @@ struct Products {
 // fp32 always runs with one block of queries a warp.
 template <>
 struct Products<Dtype::kFloat32> {
-  FUSEDOPS_INLINE static Split<4> split(const u32 (&bits)[4]) {
-    Split<4> parts;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) parts.set(i, __uint_as_float(bits[i]));
-    return parts;
-  }
-
   template <int kOne, class Queries, class Keys>
   FUSEDOPS_INLINE static void score(Scores (&scores)[kOne], Queries q, Keys k) {
     SplitSum sums[Config::kTileK / 8];

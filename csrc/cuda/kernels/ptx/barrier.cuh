@@ -22,6 +22,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  // Arrives once this thread's `copy_or_zero`s so far have landed.
+  FUSEDOPS_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Arrives at the same barrier in another block of the cluster.
   FUSEDOPS_INLINE void arrive_in_block(int rank) {
     asm volatile(

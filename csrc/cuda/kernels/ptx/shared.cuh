@@ -15,6 +15,10 @@ FUSEDOPS_INLINE void store_shared(u32 address, uint4 value) {
                : "memory");
 }
 
+FUSEDOPS_INLINE void store_shared_half(u32 address, unsigned short value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
+
 FUSEDOPS_INLINE float load_shared(u32 address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
@@ -82,6 +86,18 @@ FUSEDOPS_INLINE void copy_or_zero(u32 address, const void* source, bool valid) {
   } else {
     store_shared(address, valid ? __ldg(static_cast<const uint4*>(source)) : uint4{});
   }
+}
+
+// Ends a group of this thread's copies.
+FUSEDOPS_INLINE void commit_copies() {
+  if constexpr (kArch >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once all but this thread's latest kPending groups have landed. With none pending, that is all its copies.
+template <int kPending>
+FUSEDOPS_INLINE void wait_for_own_copies() {
+  if constexpr (kPending == 0) commit_copies();
+  if constexpr (kArch >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Returns once the copies of every thread in the block have landed.
