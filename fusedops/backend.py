@@ -15,6 +15,7 @@ from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, res
 from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints, edit_inductors_python
 from fusedops.internals.tracing import compiled_code, graph_break_reasons, guard_floats_as_floats, is_resumption
 from fusedops.internals.weight_guards import refusing_changed_weights
+from fusedops.linear_attention import advise_if_unrolled
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
@@ -128,6 +129,7 @@ class Backend(KernelScopes):
         def current(name: str) -> Any:
             return settings.get(name, getattr(config, name))
 
+        advise_if_unrolled(module.graph)
         steps = Compilation(module, options)
         for hook, kind, step in (
             ("pre_grad_custom_pass", EarlyPass, steps.rewrite),

@@ -4,12 +4,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fusedops.backend import backend
@@ -29,6 +31,13 @@ Compiled = Callable[..., Any]
 Watcher = Callable[[GraphModule, bool], Callable[[Compiled], Compiled]]
 
 _serials = count()
+_is_optimizing = ContextVar("is_optimizing", default=False)
+
+
+@torch.compiler.assume_constant_result
+def is_optimizing() -> bool:
+    """Whether the compile that is under way is one of `optimize`'s."""
+    return _is_optimizing.get()
 
 
 def compile_function(
@@ -59,7 +68,11 @@ def _compiling(entry: CodeType, name: str, sources: str, code: CodeType) -> Iter
         dynamo_config.patch(THOROUGH_GUARDS),
         progress(f"fusedops: compiling {name}", QUIET_SECONDS) if sys.stderr and sys.stderr.isatty() else nullcontext(),
     ):
-        yield
+        token = _is_optimizing.set(True)
+        try:
+            yield
+        finally:
+            _is_optimizing.reset(token)
 
 
 @dataclass(eq=False)

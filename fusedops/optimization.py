@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from fusedops import discovery
+from fusedops.linear_attention import leave_loops_untraced
 from fusedops.options import Options
 
 Model = TypeVar("Model")
@@ -23,6 +24,7 @@ def optimize(model: Model, /, **options: Any) -> Model:
                 continue
             part.remove()
         Part(module, wanted).install()
+    leave_loops_untraced(discovery.roots(model, "optimize"))
     if any(map(discovery.generates, found)):
         from fusedops.hf.generation import take_over_decoding  # it imports transformers
 

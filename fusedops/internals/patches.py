@@ -1,7 +1,8 @@
-"""The five changes that we make to other libraries."""
+"""The six changes that we make to other libraries."""
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any
 
@@ -103,3 +104,35 @@ def replace_decoding_loop(loop: Callable[..., Any]) -> None:
         return loop(stock, *args, **kwargs)
 
     GenerationMixin._sample = sample  # type: ignore[method-assign]
+
+
+def stand_ins_for(package: str, module: object) -> Iterator[tuple[str, Any]]:
+    """The functions in a module of transformers' that run plain PyTorch because this package is missing, by its names."""
+    for each in vars(module).values() if module else ():
+        # The `kernels` package makes a module of it, whose forward holds it.
+        holders = _cells_of(type(each).forward).values() if isinstance(each, torch.nn.Module) else ()
+        for function in filter(inspect.isfunction, [each, *(cell.cell_contents for cell in holders)]):
+            cells = _cells_of(function)
+            if cells.keys() >= {"package", "func_name", "implementation", "is_new_implementation"}:
+                found = {name: cell.cell_contents for name, cell in cells.items()}
+                if found["package"] == package and not found["is_new_implementation"]:
+                    yield found["func_name"], function
+
+
+def keep_from_tracing(stand_in: Any, applies: Callable[[], bool]) -> None:
+    """Wherever `applies` says so as Dynamo meets it. Other compiles still trace it, so that they need no graph break."""
+    cell = _cells_of(stand_in)["implementation"]
+    plain = cell.cell_contents
+    if plain.__module__ == __name__:
+        return
+    untraced = torch.compiler.disable(plain)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (plain if torch.compiler.is_compiling() and not applies() else untraced)(*args, **kwargs)
+
+    cell.cell_contents = run
+
+
+def _cells_of(function: Any) -> dict[str, Any]:
+    cells = getattr(function, "__closure__", None)
+    return dict(zip(function.__code__.co_freevars, cells, strict=True)) if cells else {}

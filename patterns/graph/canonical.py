@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusedops.patterns.graph.filling import fill_by_concatenation
 from fusedops.patterns.graph.layout import evaluate, same_layout
 from fusedops.patterns.graph.nodes import (
     CASTS,
@@ -46,6 +47,7 @@ def canonicalise(graph: Graph) -> None:
     for node in graph.nodes:
         reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
         require(not reshapes, f"it changes a tensor's shape or storage in place, with {node.target}", at=node)
+    fill_by_concatenation(graph)
     _undo_private_writes(graph)
     Writes(graph).mark(graph)
     holders = size_nodes(graph)

@@ -6,8 +6,9 @@ Packing makes the host wait for the count of rows, which leaves the GPU idle for
 import torch
 from torch.fx import Node
 
+from fusedops.ops.experts.calls import ExpertsCall
 from fusedops.patterns.graph.edit import card_of
-from fusedops.patterns.graph.nodes import is_tensor, value
+from fusedops.patterns.graph.nodes import calls, is_tensor, value
 from fusedops.patterns.padding.mask import attention_at
 from fusedops.patterns.padding.reach import Reach
 
@@ -24,6 +25,7 @@ def least_tokens(reach: Reach, has_cuda_graphs: bool) -> int:
     q = attention_at(next(iter(reach.attentions))).q
     card = card_of(q)
     weights = sum(_weights_in(x) for node in reach.packed for x in node.all_input_nodes if x not in reach.packed)
+    weights += sum(_weights_chosen(ExpertsCall.of(node)) for node in reach.packed if calls(node, ExpertsCall.op))
     if card is None or not weights:
         return 0
     milliseconds = LEAST_MILLISECONDS
@@ -37,3 +39,10 @@ def least_tokens(reach: Reach, has_cuda_graphs: bool) -> int:
 def _weights_in(node: Node) -> int:
     is_matrix = is_tensor(node) and value(node).dim() == 2 and value(node).is_floating_point()
     return count if is_matrix and isinstance(count := value(node).numel(), int) else 0
+
+
+def _weights_chosen(call: ExpertsCall) -> int:
+    count = value(call.indices).shape[1] * sum(
+        value(x).shape[1:].numel() for x in (call.gate_up_weight, call.down_weight)
+    )
+    return count if isinstance(count, int) else 0

@@ -207,3 +207,13 @@ def test_attention_with_sinks_or_other_heads(device, name, attention, reports):
     model.set_attn_implementation(attention or model.config._attn_implementation)
     assert_same_generation(model, eager, prompts(model), eos_token_id=None)
     assert [report.fused["attention"] for report in reports] == [LAYERS, 0, LAYERS]
+
+
+@pytest.mark.slow_unless("qwen3_moe")
+@pytest.mark.parametrize("experts", ["grouped_mm", "fusedops"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_experts(device, name, experts, reports):
+    model, eager = twins(name, device, LAYERS)
+    model.set_experts_implementation(experts)
+    assert_same_generation(model, eager, prompts(model), eos_token_id=None)
+    assert [report.fused["linear"] for report in reports] == [LAYERS, 0, LAYERS]

@@ -44,6 +44,13 @@ FAMILIES = {
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 32, "q_lora_rank": None}
 GEMMA4 = {"global_head_dim": 320, "vocab_size_per_layer_input": 100, "hidden_size_per_layer_input": 8}
+LINEAR_ATTENTION = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+LINEAR_ATTENTION |= {"layer_types": ["linear_attention", "full_attention"]}
 # Families whose counts the tests do not pin down.
 NEWER = {
     "gpt_oss": GROUPED | {"sliding_window": 12, "num_local_experts": 4, "num_experts_per_tok": 2},
@@ -52,6 +59,8 @@ NEWER = {
     | EXPERTS
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 2, "topk_group": 1},
     "gemma4_text": GROUPED | GEMMA4 | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5_text": GROUPED | LINEAR_ATTENTION,
+    "qwen3_next": GROUPED | LINEAR_ATTENTION | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "mixtral": GROUPED | {"num_local_experts": 4},
     "qwen3_moe": GROUPED | EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
 }

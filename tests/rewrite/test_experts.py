@@ -180,7 +180,8 @@ def test_models(device, name, form, dtype):
 def test_padding_never_reaches_an_expert(device, name):
     need_experts(device, torch.float32)
     model, given, backend = build(name, device), batch(device) | {"use_cache": False}, Rewritten(skip_padding=True)
-    real = given["attention_mask"].bool()
+    real = torch.arange(37, device=device) < torch.tensor([[37], [5], [20], [1]], device=device)
+    given["attention_mask"] = real.long()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     torch.testing.assert_close(compiled(**given)[0][real], model(**given)[0][real], atol=1e-4, rtol=1e-4)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:

@@ -39,7 +39,6 @@ bool wants_counter(const AttentionProblem& problem, int work, const Card& card) 
 Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const HeadDims dims(problem);
   if (dims.head > kMaxResultDim) return {64, 32};  // all that shared memory holds
-  if (const char* e = getenv("FO_TILE")) return {atoi(e) / 1000, atoi(e) % 1000};
   const Index rows = Index(problem.is_packed() ? 1 : problem.batch) * problem.heads * problem.queries;
   const int span = lesser(problem.queries, problem.band_high - problem.band_low);
   const bool slanted = has_band(problem) || problem.plan.queries > 1;

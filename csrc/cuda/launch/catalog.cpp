@@ -96,7 +96,7 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
     add(narrow, head_dim, true, planned);
     add(narrow, head_dim, true, both(packed, planned));
     add(narrow, head_dim, true, decoding);
-    add(narrow, head_dim, true, paged(16, 1));
+    add(narrow, head_dim, head_dim == 64, paged(16, 1));  // a third block on an SM is worth a few spilled words
     add(narrow, head_dim, true, paged(head_dim == 64 ? 256 : 16, 4096));
   }
   add(narrow, 64, true, both(sinking, planned));

@@ -9,8 +9,18 @@ constexpr Kernel kMerge = {"attention/merge.cuh", "fusedops_attention_merge"};
 
 constexpr int kDimStep = 64;
 
-// The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM.
-int warps(const AttentionProblem& problem) { return problem.widest_dim() <= 64 ? 8 : 4; }
+// The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM. Packed sequences
+// differ in length, and more and smaller blocks even that out.
+int warps(const AttentionProblem& problem) {
+  if (const char* e = getenv("FO_WARPS")) return atoi(e);
+  return problem.widest_dim() <= 64 && !problem.is_packed() ? 8 : 4;
+}
+
+int resident_blocks(const AttentionProblem& problem) {
+  if (const char* e = getenv("FO_BLOCKS")) return atoi(e);
+  if (!problem.is_packed() || problem.q.dtype == Dtype::kFloat32) return 2;
+  return problem.widest_dim() <= 64 ? 4 : problem.widest_dim() <= 128 ? 3 : 2;
+}
 
 struct Splits {
   int count;
@@ -24,13 +34,18 @@ int longest_span(const AttentionProblem& problem) {
   return problem.last_visible_key(longest, longest.queries - 1) + 1 - problem.first_visible_key(longest, 0);
 }
 
-// Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge.
+// Enough to fill the card, while each warp still has two chunks. A card that is over half full is not worth the merge,
+// unless the lengths differ: it then takes several waves of blocks for all SMs to end together.
 // A cluster merges without a launch. That is worth two more chunks a warp, while each block has an SM to itself.
 Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
   constexpr int kMaxSplits = 32;
   if (const char* e = getenv("FO_SPLITS")) return {abs(atoi(e)), atoi(e) < 0};
-  if (2 * tiles > card.sms) return {1, false};
   const int rounds = ceil_div(greater(longest_span(problem), 1), DecodeParams::kChunkKeys * warps(problem) * 2);
+  if (2 * tiles > card.sms) {
+    constexpr int kWaves = 5, kLeastRounds = 5;
+    const Index even = problem.is_packed() ? ceil_div<Index>(kWaves * resident_blocks(problem) * card.sms, tiles) : 1;
+    return {clamped<int>(rounds / kLeastRounds, 1, even), false};
+  }
   int cluster = DecodeParams::kTileRows;
   while (cluster * tiles > card.sms || cluster >= 2 * rounds) cluster /= 2;
   if (card.has_wgmma() && rounds <= 2 * cluster) return {cluster, cluster > 1};
@@ -48,7 +63,7 @@ Variant decode_variant(const AttentionProblem& problem) {
                      {{"kScalesFirst", true},
                       {"kSinks", problem.sinks.dtype},
                       {"kPageRows", page_rows(problem, DecodeParams::kChunkKeys)},
-                      {"kBlocks", getenv("FO_BLOCKS") ? atoi(getenv("FO_BLOCKS")) : 2}}};
+                      {"kResidentBlocks", resident_blocks(problem)}}};
   describe_hook(variant, problem, HeadDims(problem, kDimStep));
   return variant;
 }

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <limits>
 #include <stdexcept>
 
@@ -21,7 +20,6 @@ constexpr int kFewRows = 16;
 struct Tile {
   int rows, columns, depth;
   int stages;  // zero on Hopper's own kernel
-  bool ping_pong = false;
 
   bool is_hoppers() const { return stages == 0; }
 };
@@ -39,32 +37,22 @@ bool has_whole_runs(const GroupedProduct& problem) {
          widest_vector(run, problem.left.width, {problem.left.rows, problem.right.rows, weight, problem.bias}) == run;
 }
 
-// Hopper's own tile also reads weights at the memory's speed, once there are enough of them for every SM.
-bool has_few_rows(const GroupedProduct& problem, const Card& card, bool suits_hopper) {
-  const Routing& routing = problem.routing;
-  if (problem.is_gradient()) return false;
-  if (const char* e = getenv("FO_FEW")) return atoi(e);
-  return routing.tokens <= kFewRows || (!suits_hopper && routing.pairs() <= Index(kFewRows) * routing.experts);
+// Most experts then fit one small tile, which reads their weights at the memory's speed.
+bool has_few_rows(const Routing& routing) {
+  return routing.tokens <= kFewRows || routing.pairs() <= Index(kFewRows / 2) * routing.experts;
 }
 
 Tile tile_for(const GroupedProduct& problem, const Card& card) {
+  constexpr int kFewRowsDepthBytes = 256;
   const int size = size_of(problem.y.dtype);
-  const bool suits_hopper = card.has_wgmma() && size == 2 && has_whole_runs(problem);
-  if (has_few_rows(problem, card, suits_hopper)) {
-    Tile tile = {kFewRows, 64, 256 / size, 3};
-    if (const char* e = getenv("FO_SMALL")) sscanf(e, "%d,%d,%d", &tile.columns, &tile.depth, &tile.stages);
-    return tile;
-  }
-  if (!suits_hopper) return size == 2 ? Tile{128, 128, 32, 3} : Tile{64, 64, 32, 3};
-  const char* e = getenv(problem.is_gradient() ? "FO_GRAD" : problem.gate.has_up ? "FO_UP" : "FO_DOWN");
-  if (e) return {128, abs(atoi(e)), kBoxColumns, 0, atoi(e) < 0};
-  return {128, 256, kBoxColumns, 0};
+  if (!problem.is_gradient() && has_few_rows(problem.routing)) return {kFewRows, 64, kFewRowsDepthBytes / size, 3};
+  if (size == sizeof(float)) return {64, 64, 64, 3};
+  return card.has_wgmma() && has_whole_runs(problem) ? Tile{128, 256, kBoxColumns, 0} : Tile{128, 128, 32, 3};
 }
 
 Variant variant_for(const GroupedProduct& problem, Tile tile) {
   Variant variant = tile.is_hoppers()
-                        ? Variant(kHopper, 3 * kWarpgroupSize, kHopperSharedBytes,
-                                  {{"kPingPong", tile.ping_pong}, {"kFence", !getenv("FO_NOFENCE")}})
+                        ? Variant(kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {})
                         : Variant(kAmpere, kWarpgroupSize,
                                   tile.stages * (tile.rows + tile.columns) * tile.depth * size_of(problem.y.dtype),
                                   {{"kTileK", tile.depth},

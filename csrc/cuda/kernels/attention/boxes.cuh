@@ -17,16 +17,17 @@ struct Assignment {
   WorkTile work;
 };
 
+FUSEDOPS_INLINE int claim_work(int* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0); }
+
 // Calls feed(work) for each piece that falls to this block. The producer is ahead of the consumers as it is, so a claim
 // that came any earlier would only leave some blocks with more of the last pieces.
-template <class Feed>
-FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed) {
+template <class Feed, class Claim>
+FUSEDOPS_INLINE void take_work(const AttentionParams& params, Feed feed, Claim claim) {
   const AttentionSchedule& schedule = params.schedule;
   for (u32 index = blockIdx.x; index < schedule.streams * schedule.slots;) {
     const WorkTile work = work_tile(params, index);
     if (!work.is_spare()) feed(work);
-    if (schedule.counter != nullptr && lane_index() == 0) index = atomicAdd(schedule.counter, 1);
-    index = uniform(index) + gridDim.x;
+    index = (schedule.counter != nullptr ? claim(schedule.counter) : index) + gridDim.x;
   }
 }
 

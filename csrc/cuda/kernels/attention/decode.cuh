@@ -186,7 +186,7 @@ FUSEDOPS_INLINE void clear_spare_rows(const AttentionProblem& problem) {
 }
 
 // Blackwell needs a few more registers than two blocks on an SM would leave it.
-extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 : Config::kBlocks)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, kArch >= 100 ? 1 : Config::kResidentBlocks)
     fusedops_attention_decode(const __grid_constant__ DecodeParams params) {
   const AttentionProblem& problem = params.problem;
   if constexpr (Config::kPacked) wait_for_previous_kernel();

@@ -16,6 +16,11 @@ constexpr int kConsumers = Config::kTileQ / kWgmmaRows;
 constexpr int kQueryBoxBytes = Config::kTileQ * kBoxRowBytes, kKeyBoxBytes = Config::kTileK * kBoxRowBytes;
 constexpr int kQueryStages = Config::kQueryStages, kKeyStages = Config::kKeyStages;
 
+// A tile of keys comes in runs that each lie within a page. One warp cannot start that many copies in time, so several
+// producer warps walk the same work and share the runs out. The first does all the rest.
+constexpr int kRunKeys = kPaged ? Config::kPageRows : Config::kTileK, kRuns = Config::kTileK / kRunKeys;
+constexpr int kProducers = lesser(kRuns, kWarpgroupSize / kWarpSize), kOwnRuns = kRuns / kProducers;
+
 struct Shared {
   unsigned char q[kQueryStages][kBoxes * kQueryBoxBytes];
   unsigned char k[kKeyStages][kBoxes * kKeyBoxBytes];
@@ -25,6 +30,7 @@ struct Shared {
   Pipeline<kKeyStages> k_pipeline, v_pipeline;
   Assignment assignments[kQueryStages];
   KeyTile key_tiles[kKeyStages];
+  int claims[2];
 };
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
@@ -32,20 +38,28 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 // then.
 constexpr bool kBridges = kQueryStages > 1;
 
-// A tile of keys comes in runs that each lie within a page. Lane i holds the place of run i.
-constexpr int kRunKeys = kPaged ? Config::kPageRows : Config::kTileK, kRuns = Config::kTileK / kRunKeys;
-
 class Producer {
  public:
-  FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  FUSEDOPS_INLINE Producer(const HopperAttentionParams& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), warp_(kProducers > 1 ? warp : 0) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work(params_.common, [this](const WorkTile& work) { feed(work); });
+    take_work(
+        params_.common, [this](const WorkTile& work) { feed(work); }, [this](int* counter) { return claim(counter); });
     send_owed_values();
     send_queries({Assignment::kStop});
   }
 
  private:
+  FUSEDOPS_INLINE int claim(int* counter) {
+    if constexpr (kProducers == 1) return claim_work(counter);
+    constexpr int kBarrier = Turns<kConsumers>::kFirstFreeBarrier + kConsumers;
+    int& slot = shared_.claims[claim_at_ ^= 1];
+    if (threadIdx.x == 0) slot = atomicAdd(counter, 1);
+    named_sync(kBarrier, kProducers * kWarpSize);
+    return uniform(slot);
+  }
+
   // K runs one tile ahead of V, as the consumers use them, and does so from one piece of work into the next.
   FUSEDOPS_INLINE void feed(const WorkTile& work) {
     const AttentionProblem& problem = params_.common.problem;
@@ -56,7 +70,7 @@ class Producer {
     send_queries({keys.exists() ? Assignment::kAttend : Assignment::kNoKeys, work});
     while (keys.exists()) {
       const KeyTile following = tiles.next(problem);
-      const int first_key = keys.first_key() + lane_index() % kRuns * kRunKeys;
+      const int first_key = keys.first_key() + (warp_ * kOwnRuns + lane_index() % kOwnRuns) * kRunKeys;
       const Place place = key_value_place(problem, work.sequence, work.sample, kv_head, first_key);
       send_keys(place, {following.exists() ? keys.word : keys.word | KeyTile::kLast});
       send_owed_values();
@@ -67,6 +81,7 @@ class Producer {
   }
 
   FUSEDOPS_INLINE void send_queries(const Assignment& assignment) {
+    if (warp_ > 0) return;
     shared_.q_pipeline.wait_until_empty(q_at_);
     if (lane_index() == 0) {
       const WorkTile& work = assignment.work;
@@ -81,7 +96,7 @@ class Producer {
 
   FUSEDOPS_INLINE void send_keys(Place place, KeyTile keys) {
     shared_.k_pipeline.wait_until_empty(k_at_);
-    if (lane_index() == 0) {
+    if (threadIdx.x == 0) {
       shared_.key_tiles[k_at_.stage()] = keys;
       shared_.k_pipeline.expect(k_at_, sizeof(shared_.k[0]));
     }
@@ -92,17 +107,19 @@ class Producer {
   FUSEDOPS_INLINE void send_owed_values() {
     if (owed_.token < 0) return;
     shared_.v_pipeline.wait_until_empty(v_at_);
-    if (lane_index() == 0) shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
+    if (threadIdx.x == 0) shared_.v_pipeline.expect(v_at_, sizeof(shared_.v[0]));
     load_runs<kValueBoxes>(shared_.v[v_at_.stage()], params_.v, shared_.v_pipeline.full(v_at_), owed_);
     v_at_.advance();
     owed_.token = -1;
   }
 
+  // Lane i holds the place of this warp's run i.
   template <int kCount>
-  FUSEDOPS_INLINE static void load_runs(unsigned char* tile, const TensorMap& map, Barrier& done, Place own) {
+  FUSEDOPS_INLINE void load_runs(unsigned char* tile, const TensorMap& map, Barrier& done, Place own) const {
+    tile += warp_ * kOwnRuns * kRunKeys * kBoxRowBytes;
     __syncwarp();
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kOwnRuns; ++run) {
       const auto of_run = [run](int value) { return kPaged ? __shfl_sync(kAllLanes, value, run) : value; };
       const Place place = {of_run(own.token), own.head, of_run(own.sample)};
       if (elect_one()) load_boxes<kKeyBoxBytes, kCount>(tile + run * kRunKeys * kBoxRowBytes, map, done, place);
@@ -113,6 +130,8 @@ class Producer {
   Place owed_ = {-1};  // of the values that go with the last keys sent
   const HopperAttentionParams& params_;
   Shared& shared_;
+  const int warp_;
+  int claim_at_ = 0;
   Cursor<kQueryStages> q_at_;
   Cursor<kKeyStages> k_at_, v_at_;
 };
@@ -322,7 +341,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
     if constexpr (kConsumers > 1) shrink_registers<kConsumers == 3 ? 32 : 40>();
-    if (uniform(threadIdx.x / kWarpSize) == 0) Producer(params, shared).run();
+    const int warp = uniform(threadIdx.x / kWarpSize);
+    if (warp < kProducers) Producer(params, shared, warp).run();
   } else {
     if constexpr (kConsumers > 1) grow_registers<kConsumers == 3 ? 160 : 232>();
     Consumer(params.common.problem, shared, warpgroup - 1).run();

@@ -47,7 +47,9 @@ class Producer {
   FUSEDOPS_INLINE Producer(const HopperBackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   FUSEDOPS_INLINE void run() {
-    take_work(params_.common.common, [this](const WorkTile& work) { feed(work); });
+    take_work(
+        params_.common.common, [this](const WorkTile& work) { feed(work); },
+        [](int* counter) { return claim_work(counter); });
     send_keys({Assignment::kStop});
   }
 

@@ -88,11 +88,13 @@ struct Square {
     mma<kType>(sums, a, b[0], b[2]);
     mma<kType>(sums + 4, a, b[1], b[3]);
   }
-  FUSEDOPS_INLINE float operator[](int i) const { return sums[i]; }
+  FUSEDOPS_INLINE void end_stage() {}
 };
 
+// Each stage is summed by itself first, which keeps the rounding error of a deep product down.
 template <>
 struct Square<Dtype::kFloat32> {
+  float sums[8] = {};
   SplitSum halves[2];
 
   FUSEDOPS_INLINE void add(const u32 (&a)[4], const u32 (&b)[4]) {
@@ -100,7 +102,12 @@ struct Square<Dtype::kFloat32> {
     halves[0].add(rows, columns.high, columns.low);
     halves[1].add(rows, columns.high + 2, columns.low + 2);
   }
-  FUSEDOPS_INLINE float operator[](int i) const { return halves[i / 4][i % 4]; }
+
+  FUSEDOPS_INLINE void end_stage() {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += halves[i / 4][i % 4];
+    halves[0] = halves[1] = {};
+  }
 };
 
 using Squares = Square<Config::kType>[kDown][kAcross];
@@ -123,6 +130,8 @@ FUSEDOPS_INLINE void multiply(Squares& squares, int step) {
       for (int i = 0; i < kDown; ++i) squares[i][j].add(a[i], b);
     }
   }
+#pragma unroll
+  for (int i = 0; i < kDown * kAcross; ++i) squares[i / kAcross][i % kAcross].end_stage();
 }
 
 // The rounded product takes the stages' place, so that a thread can walk down a column with its gate and its `up`.
@@ -142,7 +151,7 @@ struct Result {
 #pragma unroll
       for (int down = 0; down < kDown; ++down) {
         const int row = warp_row() + down * kSquare + lane_row() + 8 * half_of(i);
-        values[row][within] = from_float<Config::kType>(squares[down][i / 8][i % 8] + bias);
+        values[row][within] = from_float<Config::kType>(squares[down][i / 8].sums[i % 8] + bias);
       }
     }
   }

@@ -1,7 +1,7 @@
 // The grouped products on Hopper, as a persistent kernel with a producer warpgroup and two consumer warpgroups.
 //
 // TMA cannot gather, so the producer's threads copy the pairs' rows into its swizzled boxes, and only weights come by
-// TMA. The consumers share each tile, or in ping-pong take whole tiles in turn, as in linear/hopper.cuh.
+// TMA. Each consumer takes 64 of a tile's rows. Smaller tiles in ping-pong hide the epilogue, but move too many bytes.
 #pragma once
 
 #include "experts/scatter.cuh"
@@ -13,7 +13,7 @@
 namespace fusedops {
 
 constexpr int kConsumers = 2, kWarpgroupWarps = kWarpgroupSize / kWarpSize;
-constexpr int kSharers = Config::kPingPong ? 1 : kConsumers, kRowBlocks = Config::kTileM / kSharers / kWgmmaRows;
+static_assert(Config::kTileM == kConsumers * kWgmmaRows);
 constexpr int kTileDepth = kBoxColumns, kBoxBytes = kBoxColumns * kBoxRowBytes;
 constexpr int kLeftBoxes = Config::kTileM / kBoxColumns, kRightBoxes = Config::kTileN / kBoxColumns;
 
@@ -162,77 +162,41 @@ class Producer {
 class Consumer {
  public:
   FUSEDOPS_INLINE Consumer(const GroupedParams& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turns_(Config::kPingPong ? index() : 0) {}
+      : params_(params), shared_(shared), warp_(warp) {}
 
   // A tile that is at most half full costs half the products.
   FUSEDOPS_INLINE void run() {
-    bool is_own = !Config::kPingPong || index() == 0;
     each_tile(params_, [&](const Work& work) {
       const int steps = ceil_div(work.depth(params_.problem), kTileDepth);
-      const int rows = work.rows(params_.problem) - first_block() * kWgmmaRows;
-      if (!is_own) {
-        at_.skip(steps);
-      } else if (rows > (kRowBlocks - 1) * kWgmmaRows) {
-        make<kRowBlocks>(work, steps);
-      } else if constexpr (kRowBlocks > 1) {
-        make<1>(work, steps);
-      } else {
-        stand_by(steps);
-      }
-      if constexpr (Config::kPingPong) is_own = !is_own;
+      if (work.rows(params_.problem) <= index() * kWgmmaRows) return stand_by(steps);
+      const Scatter scatter(params_, work, warp_ * kFragmentRows, {shared_address(shared_.patches[warp_])});
+      Sums sums;
+      start_from_bias(sums, params_.problem, work);
+      pin(sums);
+      multiply(sums, steps);
+      pin(sums);
+      scatter.finish(sums);
     });
   }
 
  private:
   FUSEDOPS_INLINE int index() const { return warp_ / kWarpgroupWarps; }
-  FUSEDOPS_INLINE int first_block() const { return Config::kPingPong ? 0 : index() * kRowBlocks; }
 
-  template <int kBlocks>
-  FUSEDOPS_INLINE void make(const Work& work, int steps) {
-    const auto scatter = [&](int block) {
-      const int first_row = (first_block() + block) * kWgmmaRows + warp_ % kWarpgroupWarps * kFragmentRows;
-      return Scatter(params_, work, first_row, {shared_address(shared_.patches[warp_])});
-    };
-    Sums sums[kBlocks];
-    const Scatter first = scatter(0);  // its rows are looked up under the products
-#pragma unroll
-    for (Sums& block : sums) {
-      start_from_bias(block, params_.problem, work);
-      pin(block);
-    }
-    if constexpr (Config::kPingPong) turns_.take();
-    const Cursor<kStages> last = multiply(sums, steps);
-    if constexpr (Config::kPingPong) turns_.pass();
-    wgmma_wait<0>();
-    if (steps > 0) shared_.pipeline.release(last);
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      pin(sums[block]);
-      (block == 0 ? first : scatter(block)).finish(sums[block]);
-    }
-  }
-
-  // Leaves the last step's products in flight, and returns the stage that they read.
-  template <int kBlocks>
-  FUSEDOPS_INLINE Cursor<kStages> multiply(Sums (&sums)[kBlocks], int steps) {
+  FUSEDOPS_INLINE void multiply(Sums& sums, int steps) {
     constexpr bool kRightByDepth = Config::kGradient || Config::kTransposed;
     Cursor<kStages> previous;
     for (int step = 0; step < steps; ++step) {
       shared_.pipeline.wait_until_full(at_);
-      if constexpr (Config::kFence) fence_async_reads();
+      fence_async_reads();  // the rows came by ordinary copies
       const Stage& stage = shared_.stages[at_.stage()];
-      const Descriptor left(shared_address(stage.left) + first_block() * kBoxBytes),
+      const Descriptor left(shared_address(stage.left) + index() * kBoxBytes),
           right(shared_address(stage.right), kBoxBytes);
       wgmma_begin();
 #pragma unroll
       for (int depth = 0; depth < kTileDepth; depth += kWgmmaDepth) {
         const int along_row = depth * sizeof(Scalar), down = depth * kBoxRowBytes;
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          wgmma<Config::kType, kRightByDepth, Config::kGradient>(
-              sums[block], left.at(block * kBoxBytes + (Config::kGradient ? down : along_row)),
-              right.at(kRightByDepth ? down : along_row), true);
-        }
+        wgmma<Config::kType, kRightByDepth, Config::kGradient>(sums, left.at(Config::kGradient ? down : along_row),
+                                                               right.at(kRightByDepth ? down : along_row), true);
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -240,7 +204,8 @@ class Consumer {
       previous = at_;
       at_.advance();
     }
-    return previous;
+    wgmma_wait<0>();
+    if (steps > 0) shared_.pipeline.release(previous);
   }
 
   FUSEDOPS_INLINE void stand_by(int steps) {
@@ -253,7 +218,6 @@ class Consumer {
   const GroupedParams& params_;
   Shared& shared_;
   const int warp_;
-  Turns<kConsumers> turns_;
   Cursor<kStages> at_;
 };
 
@@ -261,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     fusedops_experts_hopper(const __grid_constant__ HopperGroupedParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kSharers * kWarpgroupWarps, kWarpgroupSize + !Config::kGradient);
+    shared.pipeline.init(kConsumers * kWarpgroupWarps, kWarpgroupSize + !Config::kGradient);
     fence_barrier_init();
     if constexpr (!Config::kGradient) prefetch_map(params.weights);
   }
@@ -270,10 +234,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpgroupWarps) {
-    shrink_registers<Config::kPingPong ? 40 : 56>();
+    shrink_registers<56>();
     Producer(params, shared).run();
   } else {
-    grow_registers<Config::kPingPong ? 232 : 224>();
+    grow_registers<224>();
     Consumer(params.common, shared, warp - kWarpgroupWarps).run();
   }
 }

@@ -95,7 +95,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   // Each warp's counts become its first places within their experts.
   for (int expert = threadIdx.x; expert < routing.experts; expert += Config::kThreads) {
     int place = 0, total = 0;
-    for (int block = 0; !params.only_counts && gridDim.x > 1 && block < gridDim.x; ++block) {
+    const int counted = params.only_counts || gridDim.x == 1 ? 0 : gridDim.x;
+#pragma unroll 16
+    for (int block = 0; block < counted; ++block) {
       const int count = params.counts[block * routing.experts + expert];
       total += count;
       place += block < blockIdx.x ? count : 0;
