@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contender, kernels, models, rewrite, start, text, workloads
+from benchmarks import contender, experts, kernels, models, rewrite, start, text, uncompiled, workloads
 from benchmarks.result import Result, describe
 from fusedops.cli.inputs import choose_device
 from fusedops.cli.main import DEFAULT_MODEL
@@ -16,7 +16,7 @@ from fusedops.cli.measure import device_name
 
 
 def main() -> int:
-    suites = [*kernels.SUITES, "models", "text", "rewrite", "start"]
+    suites = [*kernels.SUITES, "experts", "models", "uncompiled", "text", "rewrite", "start"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, metavar="NAME", help=", ".join(workloads.ALL))
@@ -43,6 +43,10 @@ def main() -> int:
             continue
         if suite == "models":
             cases = models.run(names, arguments.settings, device, arguments.at_once, arguments.patience)
+        elif suite == "uncompiled":
+            cases = uncompiled.run(names, device)
+        elif suite == "experts":
+            cases = experts.run(device)
         else:
             cases = text.run(arguments.model, device) if suite == "text" else kernels.run(suite, device)
         first = len(results)

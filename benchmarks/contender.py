@@ -71,9 +71,9 @@ def prepare(
     """
     global _timer, _gpu_timer, _first_token_timer
     model, inputs = _set_up(name, setting, workload, device, threads, folder)
-    step = _make_step(workload, SETTINGS[setting], model, inputs)
+    step = make_step(workload, SETTINGS[setting], model, inputs)
     _first_token_timer = partial(first_token_milliseconds, step) if workload.job == "decode" else None
-    _timer, _gpu_timer = _timers(workload, step, model)
+    _timer, _gpu_timer = timers_for(workload, step, model)
     if device.type != "cuda" or (workload.job == "decode" and not SETTINGS[setting].backend):  # too many events
         _gpu_timer = None
     if workload.job == "stream":
@@ -89,9 +89,9 @@ def prepare(
         _release(model)
     with card_to_itself(f"{folder}/lock"):  # for the copy in fp32
         if workload.job == "train":
-            facts |= gradients.check(step, model, partial(_in_float32, model), inputs)
+            facts |= check_training(step, model, inputs)
         else:
-            facts["error"] = _error(workload, model, inputs, result)
+            facts["error"] = error_of(workload, model, inputs, result)
         _release(model)
     return facts
 
@@ -102,7 +102,7 @@ def seconds_to_first_result(
     """From a model that is loaded, with whatever an earlier process has left in the folder's caches."""
     model, inputs = _set_up(name, setting, workload, device, threads, folder)
     start = time.perf_counter()
-    _make_step(workload, SETTINGS[setting], model, inputs)()
+    make_step(workload, SETTINGS[setting], model, inputs)()
     torch.get_device_module(device).synchronize()
     return time.perf_counter() - start
 
@@ -125,7 +125,7 @@ def _release(model: Any) -> None:
     torch.cuda.empty_cache()
 
 
-def _timers(
+def timers_for(
     workload: Workload, step: Callable[..., Any], model: Any
 ) -> tuple[Callable[[], float], Callable[[], float]]:
     """The wall's milliseconds and the GPU's, for a token, a request or a step."""
@@ -167,7 +167,7 @@ def time_first_token() -> float | None:
     return statistics.median(_first_token_timer() for _ in range(5)) if _first_token_timer else None
 
 
-def _make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[..., Any]:
+def make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str, Any]) -> Callable[..., Any]:
     if setting.runtime:
         return setting.runtime(model, inputs)
     if workload.job == "decode":
@@ -218,14 +218,19 @@ def _serve(run: Callable[..., Any], requests: list[dict[str, Any]]) -> Any:
     return answer
 
 
+def check_training(step: Callable[..., Any], model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    return gradients.check(step, model, partial(_in_float32, model), inputs)
+
+
 def _in_float32(model: Any) -> Any:
     exact = copy.deepcopy(model).float()
+    exact.set_experts_implementation("eager")
     exact.set_attn_implementation("sdpa" if exact._supports_sdpa else "eager")
     return exact
 
 
 @torch.no_grad()
-def _error(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
+def error_of(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
     """Of the last token's logits, for the same prefix, or of the first samples' real tokens."""
     exact = _in_float32(model)
     few = {

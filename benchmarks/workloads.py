@@ -36,6 +36,34 @@ def qwen3_06b() -> Any:
     return hf.AutoConfig.for_model("qwen3", **sizes, **heads, tie_word_embeddings=True)
 
 
+def qwen3_moe() -> Any:
+    """Four layers of Qwen3-30B-A3B."""
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    return hf.AutoConfig.for_model(
+        "qwen3_moe", **sizes, **heads, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True
+    )
+
+
+def gpt_oss() -> Any:
+    return hf.AutoConfig.for_model("gpt_oss", num_hidden_layers=2, num_local_experts=32, vocab_size=20000)
+
+
+def deepseek() -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 10944, "num_hidden_layers": 3, "vocab_size": 20000}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None}
+    experts = {"moe_intermediate_size": 1408, "n_routed_experts": 64, "num_experts_per_tok": 6}
+    return hf.AutoConfig.for_model(
+        "deepseek_v3", **sizes, **heads, **experts, first_k_dense_replace=1, n_group=1, topk_group=1
+    )
+
+
+def qwen3_5() -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4, "vocab_size": 20000}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    return hf.AutoConfig.for_model("qwen3_5_text", **sizes, **heads)
+
+
 def smollm_135m() -> Any:
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     return hf.AutoConfig.for_model("llama", **sizes, num_attention_heads=9, num_key_value_heads=3)
@@ -120,8 +148,10 @@ class Workload:
         return torch.stack([torch.cat(list(map(torch.arange, row.tolist())))[: self.length] for row in rows])
 
 
-def decoding(config: Callable[[], Any], batch: int, cache_length: int | None = None) -> Workload:
-    head, settings = hf.AutoModelForCausalLM, (*GRAPHED, "flex-reduce-overhead", "fusedops-optimize")
+def decoding(
+    config: Callable[[], Any], batch: int, cache_length: int | None = None, more: tuple[str, ...] = ()
+) -> Workload:
+    head, settings = hf.AutoModelForCausalLM, (*GRAPHED, "flex-reduce-overhead", "fusedops-optimize", *more)
     return Workload(config, batch, PROMPT, job="decode", head=head, cache_length=cache_length, settings=settings)
 
 
@@ -148,6 +178,12 @@ GPU = {
     "llama1b-1x300": Workload(llama_1b, 1, 300, settings=(*USUAL, *GRAPHED, "flex-reduce-overhead")),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),
     "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "flex", "reduce-overhead")),
+    "qwen3moe-4x2048": Workload(qwen3_moe, 4, 2048, settings=DECODER),
+    "gptoss-2x2048": Workload(gpt_oss, 2, 2048, settings=DECODER),
+    "deepseek-2x2048": Workload(deepseek, 2, 2048, settings=DECODER),
+    "qwen3.5-2x2048": Workload(qwen3_5, 2, 2048, settings=DECODER),  # it needs flash-linear-attention
+    "decode-qwen3moe-b1": decoding(qwen3_moe, 1, more=("max-autotune",)),
+    "decode-qwen3moe-b16": decoding(qwen3_moe, 16, more=("max-autotune",)),
     "decode-llama1b-b1": decoding(llama_1b, 1),
     "decode-llama1b-b16": decoding(llama_1b, 16),
     "decode-llama1b-b64": decoding(llama_1b, 64),

@@ -63,7 +63,7 @@ def test_a_wrong_kernel_fails_its_case(monkeypatch, factor, accurate):
 def test_one_wrong_gradient_is_named(name, architecture, parameter, factor):
     workload = tiny(name, architecture, layers=2)
     model, inputs = workload.model(CPU), workload.inputs(CPU)
-    step = contender._make_step(workload, contender.SETTINGS["eager"], model, inputs)
+    step = contender.make_step(workload, contender.SETTINGS["eager"], model, inputs)
     check = partial(gradients.check, step, model, partial(contender._in_float32, model), inputs)
     eager = check()["gradient_errors"]
     model.get_parameter(parameter).register_hook(lambda gradient: gradient * factor)

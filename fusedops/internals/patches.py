@@ -107,7 +107,7 @@ def replace_decoding_loop(loop: Callable[..., Any]) -> None:
 
 
 def stand_ins_for(package: str, module: object) -> Iterator[tuple[str, Any]]:
-    """The functions in a module of transformers' that run plain PyTorch because this package is missing, by its names."""
+    """A module's functions that transformers runs in plain PyTorch for want of this package, by that one's names."""
     for each in vars(module).values() if module else ():
         # The `kernels` package makes a module of it, whose forward holds it.
         holders = _cells_of(type(each).forward).values() if isinstance(each, torch.nn.Module) else ()
@@ -120,7 +120,7 @@ def stand_ins_for(package: str, module: object) -> Iterator[tuple[str, Any]]:
 
 
 def keep_from_tracing(stand_in: Any, applies: Callable[[], bool]) -> None:
-    """Wherever `applies` says so as Dynamo meets it. Other compiles still trace it, so that they need no graph break."""
+    """In each compile where `applies` says so. Others still trace it, so that they need no graph break."""
     cell = _cells_of(stand_in)["implementation"]
     plain = cell.cell_contents
     if plain.__module__ == __name__:

@@ -23,7 +23,7 @@ from fusedops.refusal import NoMatch, Refusal, expect
 
 
 def known_gate(product: Node, inner: Node) -> dict[str, Any] | None:
-    """The op's arguments, if `inner` is activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset) or a plain activation."""
+    """The op's arguments, if `inner` is a plain activation of the product or the gate that `fusedops.experts` has."""
     product, inner = before_casts(product), before_casts(inner)
     options = [pair for pair in operands(inner, aten.mul) if all(map(is_tensor, pair))]
     for activated, factor in [(inner, None), *options]:

@@ -1,4 +1,4 @@
-"""Reads how a graph sends each pair of a token and a choice to its expert: sorted for a grouped product, or one by one."""
+"""Reads how a graph sends each token to its experts: sorted for a grouped product, or pair by pair."""
 
 import operator
 from dataclasses import dataclass

@@ -35,7 +35,7 @@ def _copy_into(part: Node) -> Node | None:
 
 
 def _fill(whole: Node, copies: list[Node]) -> bool:
-    """Whether they write the last axis from end to end, with nothing in between that could read it or change a piece."""
+    """Whether they write the last axis from end to end, with nothing in between to read it or change a piece."""
     width = 0
     for copy in copies:
         part, piece, named = value(first(copy)), value(copy.args[1]), arguments(first(copy))  # type: ignore[arg-type]

@@ -57,8 +57,7 @@ def through(form, gate, biased=True, transposed=False, has_gate=True):
             ["gate_up_proj_bias", "up_proj_bias"], up_bias
         )
         flags = {"has_gate": has_gate, "has_bias": biased, "is_transposed": transposed, "has_post_expert_norm": False}
-        module = Experts()
-        vars(module).update(names | flags, down_proj=down, down_proj_bias=down_bias, _apply_gate=gate, act_fn=gate)
+        module = Experts(**names, **flags, down_proj=down, down_proj_bias=down_bias, _apply_gate=gate, act_fn=gate)
         return FORMS["batched" if x.dtype == torch.float64 else form](module, x, indices, weights)
 
     return run
@@ -66,6 +65,10 @@ def through(form, gate, biased=True, transposed=False, has_gate=True):
 
 class Experts:
     num_experts, _is_expert_parallel = SIZE, True
+
+    def __init__(self, **attributes):
+        for name, value in attributes.items():
+            setattr(self, name, value)
 
 
 @pytest.fixture

@@ -12,12 +12,10 @@ constexpr int kDimStep = 64;
 // The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM. Packed sequences
 // differ in length, and more and smaller blocks even that out.
 int warps(const AttentionProblem& problem) {
-  if (const char* e = getenv("FO_WARPS")) return atoi(e);
   return problem.widest_dim() <= 64 && !problem.is_packed() ? 8 : 4;
 }
 
 int resident_blocks(const AttentionProblem& problem) {
-  if (const char* e = getenv("FO_BLOCKS")) return atoi(e);
   if (!problem.is_packed() || problem.q.dtype == Dtype::kFloat32) return 2;
   return problem.widest_dim() <= 64 ? 4 : problem.widest_dim() <= 128 ? 3 : 2;
 }
@@ -39,7 +37,6 @@ int longest_span(const AttentionProblem& problem) {
 // A cluster merges without a launch. That is worth two more chunks a warp, while each block has an SM to itself.
 Splits splits_for(const AttentionProblem& problem, Index tiles, const Card& card) {
   constexpr int kMaxSplits = 32;
-  if (const char* e = getenv("FO_SPLITS")) return {abs(atoi(e)), atoi(e) < 0};
   const int rounds = ceil_div(greater(longest_span(problem), 1), DecodeParams::kChunkKeys * warps(problem) * 2);
   if (2 * tiles > card.sms) {
     constexpr int kWaves = 5, kLeastRounds = 5;

@@ -1,4 +1,4 @@
-"""The experts' ops. A pair is one token with one of its choices, and csrc/common/experts.h says how they are laid out."""
+"""The experts' ops. A pair is one token with one of its choices, as in csrc/common/experts.h."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The experts' gradients. The whole op saves only its first product: a pair's weight gets its gradient from the gate."""
+"""The experts' gradients. The whole op saves only its first product."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ class _Routed:
         return self._products(x, dy).mT if weight.stride(2) != 1 else self._products(dy, x)
 
     def of_bias(self, dy: tuple[Tensor, bool], weights: Tensor | None = None) -> Tensor:
-        """A bias is the weight of one more input. The product has eight, and in fp32 shorter sums in each round less."""
+        """A bias is the weight of one more input. The product has eight: in fp32, shorter sums in each round less."""
         lanes, device = native.VECTOR_ELEMENTS, dy[0].device
         used = lanes if dy[0].dtype == torch.float32 else 1
         inputs = torch.arange(self.indices.numel(), device=device)[:, None] % used == torch.arange(lanes, device=device)

@@ -78,7 +78,7 @@ class Producer {
     return reinterpret_cast<const Scalar*>(start + u64(u32(row)) * u32(operand.rows.stride * sizeof(Scalar)));
   }
 
-  // A row past the tile's last is not copied. It holds whatever was there, and its result is not stored.
+  // A row past the tile's last is cleared once in each stage. Its result is not stored, but zeros cost the least power.
   FUSEDOPS_INLINE void feed_product(const Work& work) {
     int rows[Config::kTileM / kRowsAtOnce];
     list_rows(rows, problem_.left, work, 0);
@@ -89,8 +89,8 @@ class Producer {
       const int column = depth + own_column();
 #pragma unroll
       for (int i = 0; i < Config::kTileM / kRowsAtOnce; ++i) {
-        if (rows[i] >= 0)
-          copy_or_zero(own_place(stage.left, i), source(problem_.left, rows[i], column), column < problem_.left.width);
+        if (rows[i] < 0 && depth >= kStages * kTileDepth) continue;
+        copy_or_zero(own_place(stage.left, i), source(problem_.left, max(rows[i], 0), column), rows[i] >= 0 && column < problem_.left.width);
       }
       publish();
     }
