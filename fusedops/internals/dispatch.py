@@ -1,5 +1,6 @@
 """The dispatcher, schemas and autograd. This imports nothing that `import torch` has not."""
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -67,3 +68,22 @@ def new_dynamic_size() -> Any:
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """Those that a subclass wraps, as a quantised weight does. None for a plain tensor."""
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if _is_wrapper(tensor) else []
+
+
+def base_in_graph(x: Any) -> Any:
+    """The tensor that a traced one was cut from while tracing, or None."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    return get_base(x)
+
+
+def is_input_of_graph(x: Any) -> bool:
+    """Of a tensor being functionalised: whether it is an input, as it came or as ops like ours have written it."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    slot = mode and get_proxy_slot(x.from_functional(), mode.tracer, None)
+    node: Any = slot.proxy.node if slot else None
+    if node is not None and node.target is operator.getitem:
+        return node.args[0].target is torch.ops.higher_order.auto_functionalized_v2
+    return node is not None and node.op == "placeholder"

@@ -1,10 +1,12 @@
 """flash-attn 2's functions. The references follow its documentation."""
 
 import math
+import re
 from functools import partial
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 from fusedops import flash_attn as fa
 from tests import reference
@@ -211,3 +213,42 @@ def test_they_compile(device, backend):
     twins = [x.clone() for x in caches]
     actual = torch.compile(step, backend=backend, fullgraph=True)(q, caches, *rest)
     torch.testing.assert_close((actual, caches), (step(q, twins, *rest), twins), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_append_writes_each_layers_own_part_of_one_tensor(device, dynamic):
+    def step(q, caches, lengths):
+        q = fa.flash_attn_with_kvcache(q, caches[1, 0].clone(), caches[1, 1].clone(), q, -q, cache_seqlens=lengths)
+        for layer in range(2):
+            q = fa.flash_attn_with_kvcache(q, caches[layer, 0], caches[layer, 1], q, -q, cache_seqlens=lengths)
+        return fa.flash_attn_with_kvcache(q, caches[2, 0, :, 8:], caches[2, 1, :, 8:], q, -q, cache_seqlens=lengths)
+
+    make = partial(random, device=device, dtype=torch.float16)
+    q, caches, lengths = make(2, 3, 4, 32), make(3, 2, 2, 48, 4, 32), ints([5, 30], device)
+    twin = caches.clone()
+    actual = torch.compile(step, backend="fusedops", fullgraph=True, dynamic=dynamic)(q, caches, lengths)
+    torch.testing.assert_close((actual, caches), (step(q, twin, lengths), twin), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.inference_mode()
+def test_a_compiled_append_copies_no_cache_that_was_passed_in(device, dynamic):
+    def step(q, k_cache, v_cache, lengths):
+        for _ in range(2):
+            q = fa.flash_attn_with_kvcache(q, k_cache, v_cache, q, -q, cache_seqlens=lengths)
+        return q
+
+    make = partial(random, device=device, dtype=torch.float16)
+    q, caches, lengths = make(2, 3, 4, 32), [make(2, 48, 4, 32) for _ in "kv"], ints([5, 30], device)
+    twins, compiled = [x.clone() for x in caches], torch.compile(step, backend="fusedops", dynamic=dynamic)
+    actual, (code,) = run_and_get_code(compiled, q, *caches, lengths)
+    torch.testing.assert_close((actual, caches), (step(q, *twins, lengths), twins), rtol=0, atol=0)
+    assert len(re.findall(r"attention_append.*(, arg\d+_1){3}, buf", code)) == 2  # the caches and the lengths
+
+
+def test_autograd_learns_that_a_saved_cache_was_written(device):
+    q, cache = (random(1, size, 2, 32, device=device, dtype=torch.float16) for size in (1, 16))
+    loss = (q.clone().requires_grad_() * cache).sum()
+    fa.flash_attn_with_kvcache(q, cache, cache.clone(), q, q, cache_seqlens=3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
