@@ -169,16 +169,15 @@ def _paged_case(queries: int, keys: Tensor, capacity: int, heads: int, kv_heads:
     )
     lengths = numbers * queries, numbers * capacity, queries, capacity
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, **pages: Tensor) -> Any:
+    def attend(q: Tensor, k: Tensor, v: Tensor, **pages: Any) -> Any:
         return fusedops.attention_varlen(q, k, v, *lengths, causal=True, seqused_k=used, **pages)
 
     def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         def of(index: int, length: int) -> Tensor:
             own = q.split(queries)[index], *(x[table[index]].flatten(0, 1)[:length] for x in (k, v))
-            heads_first = (x.transpose(0, 1)[None] for x in own)
-            return F.scaled_dot_product_attention(*heads_first, is_causal=queries > 1, enable_gqa=True)[0].transpose(
-                0, 1
-            )
+            query, key, value = (x.transpose(0, 1)[None] for x in own)
+            out = F.scaled_dot_product_attention(query, key, value, is_causal=queries > 1, enable_gqa=True)
+            return out[0].transpose(0, 1)
 
         return torch.cat([of(*each) for each in enumerate(keys.tolist())])
 

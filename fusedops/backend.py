@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
 from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
-from fusedops.internals.patches import KernelScopes, allow_kernel_scopes_in_checkpoints, edit_inductors_python
+from fusedops.internals.patches import KernelScopes, edit_inductors_python, mend_transformers
 from fusedops.internals.tracing import compiled_code, graph_break_reasons, guard_floats_as_floats, is_resumption
 from fusedops.internals.weight_guards import refusing_changed_weights
 from fusedops.linear_attention import advise_if_unrolled
@@ -101,7 +101,7 @@ class Backend(KernelScopes):
     def __init__(self) -> None:
         self._warned: set[object] = set()
         self._has_fused = False
-        allow_kernel_scopes_in_checkpoints()
+        mend_transformers()
 
     def __call__(
         self,

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from fusedops.backend import backend
 from fusedops.internals.frames import compile_under, compiler_config, shape_config
 from fusedops.internals.inductor import compile_fx
-from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
+from fusedops.internals.patches import mend_transformers
 from fusedops.internals.tracing import compiled_code, dynamo_config
 from fusedops.internals.weight_guards import THOROUGH_GUARDS
 from fusedops.options import Options
@@ -46,7 +46,7 @@ def compile_function(
     """Sizes and integers are dynamic from the first call on where Dynamo's name for them matches `varying`."""
     # Dynamo files graphs, their limit and the sizes that it has seen under the code and its name. Ours share none.
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serials)}")
-    allow_kernel_scopes_in_checkpoints()
+    mend_transformers()
     setting = partial(_compiling, code, name, varying)
     return compile_under(setting, FunctionType(code, function.__globals__), _Backend(code, name, options, watcher))
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from fusedops.internals.modules import uncompiled
-from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
+from fusedops.internals.patches import mend_transformers
 from fusedops.options import Options
 from fusedops.report import Report
 
@@ -28,7 +28,7 @@ def explain(
     from fusedops.internals.tracing import dynamo_config, graph_break_reasons
 
     parsed, report = Options.parse(options), Report()
-    allow_kernel_scopes_in_checkpoints()
+    mend_transformers()
     graphs: list[Report] = []
 
     def record(module: GraphModule, _inputs: object) -> Callable[..., Any]:

@@ -146,7 +146,8 @@ def flash_attn_with_kvcache(
         q = q if rotary_cos is None else rotated
 
     starts = numbers if queries == 1 else numbers * queries
-    pages = named_lengths(starts, starts, queries, capacity) | {"seqused_k": lengths, "block_table": table}
+    pages: dict[str, Any] = {"seqused_k": lengths, "block_table": table}
+    pages |= named_lengths(starts, starts, queries, capacity)
     options = 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, return_softmax_lse
     out, lse = _attend(q.flatten(0, 1), k_cache, v_cache, *options, **pages)
     out = out.unflatten(0, (batch, queries))
@@ -183,8 +184,9 @@ def _attend(
     if with_lse and dropout_p:
         raise NotImplementedError("flash_attn: return_attn_probs is not supported with dropout_p: no weights are kept")
     slopes = None if alibi_slopes is None else alibi_slopes.detach()
-    extras = {"alibi_slopes": slopes, "deterministic": deterministic, "with_lse": with_lse}
-    out, lse = attention_with_extras(q, k, v, scale, causal, *window_size, softcap, dropout_p, **extras, **lengths)
+    extras: dict[str, Any] = {"alibi_slopes": slopes, "deterministic": deterministic, "with_lse": with_lse}
+    left, right = window_size
+    out, lse = attention_with_extras(q, k, v, scale, causal, left, right, softcap, dropout_p, **extras, **lengths)
     return out, lse.nan_to_num(math.nan, math.inf, math.inf) if with_lse else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints, replace_default_backend, stock_backend_call
+from fusedops.internals.patches import mend_transformers, replace_default_backend, stock_backend_call
 from fusedops.options import Options
 
 _enabled: Options | None = None
@@ -22,7 +22,7 @@ def enable(**options: Any) -> None:
     from fusedops.backend import backend  # it imports Inductor, which takes seconds
 
     parsed = Options.parse(options)
-    allow_kernel_scopes_in_checkpoints()
+    mend_transformers()
 
     def call(wrapper: Any, module: GraphModule, inputs: Any, **rest: Any) -> Callable[..., Any]:
         def run_inductor(settings: dict[str, Any]) -> Any:

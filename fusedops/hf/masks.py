@@ -79,7 +79,7 @@ def _all_are_written_for_sdpa(package: str) -> bool:
     return bool(models) and all(map(runs_on_sdpa, models))
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -1,4 +1,4 @@
-"""The six changes that we make to other libraries."""
+"""The seven changes that we make to other libraries."""
 
 import inspect
 import sys
@@ -19,10 +19,29 @@ def replace_default_backend(call: Callable[..., Any] | None) -> None:
     assignment would replace it.
     """
     _WRAPPER.__call__ = call or stock_backend_call
-    _WRAPPER._dynamo_backend_init = call and staticmethod(allow_kernel_scopes_in_checkpoints)
+    _WRAPPER._dynamo_backend_init = call and staticmethod(mend_transformers)
 
 
-def allow_kernel_scopes_in_checkpoints() -> None:
+def mend_transformers() -> None:
+    _allow_kernel_scopes_in_checkpoints()
+    _tell_compiling_from_exporting()
+
+
+def _tell_compiling_from_exporting() -> None:
+    """In torch 2.10 and 2.11 Dynamo says that every compile is an export.
+
+    transformers then passes over flash-linear-attention and its like, for a Python loop that Dynamo unrolls.
+    """
+    hub: Any = sys.modules.get("transformers.integrations.hub_kernels")
+    if hasattr(hub, "is_torchdynamo_exporting") and torch.__version__ < "2.13":
+        hub.is_torchdynamo_exporting = _is_exporting
+
+
+def _is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
+def _allow_kernel_scopes_in_checkpoints() -> None:
     """From transformers 5.27 each attention sets a variable of the `kernels` package, and puts it back as it returns.
 
     Dynamo takes that for a side effect, which it refuses in a checkpoint, and so runs every checkpointed layer eagerly.
@@ -34,7 +53,7 @@ def allow_kernel_scopes_in_checkpoints() -> None:
 class KernelScopes:
     """A base for a backend. From torch 2.16 each `torch.compile` calls this hook, so a later import is patched too."""
 
-    _dynamo_backend_init = staticmethod(allow_kernel_scopes_in_checkpoints)
+    _dynamo_backend_init = staticmethod(mend_transformers)
 
 
 @cache

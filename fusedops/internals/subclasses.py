@@ -15,7 +15,7 @@ class Wrapper(Tensor):
     @classmethod
     def without_data(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
         with torch.inference_mode(False):  # or its writes would not be counted
-            return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+            return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def was_written(tensor: Tensor) -> bool:

@@ -22,7 +22,8 @@ ALWAYS_SMALL_BYTES, MOST_SHARERS = 16 << 20, 4
 
 def fuse_flex(edit: Edit, flex: Node) -> None:
     """flex_attention(q, k, v, score_mod, block_mask)  ->  attention(q, k, v, softcap, bias, band, plan(mask))"""
-    modified, mask = expect(flex.kwargs.get(SPELLED))  # type: ignore[misc]
+    spelled: Any = expect(flex.kwargs.get(SPELLED))
+    modified, mask = spelled
     named: Any = flex.args
     q, k, v, _, _, scale, _, captured, _ = named
     path, results = path_to_product(modified), dict(results_of(flex))

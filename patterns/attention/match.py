@@ -122,7 +122,7 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     scores = read_steps(edit, path, regrouped, head_size)
     scores.scale = (scores.scale or 0.0) * q_factor * k_factor
     scores.dropout = dropout_rate(dropouts[0]["p"]) if dropouts else 0.0
-    scores.sinks = sink and sink.by_head(edit)
+    scores.sinks = sink.by_head(edit) if sink else None
     dtype = value(y).dtype
     narrow = dtype == value(path[0]).dtype or dtype == value(q).dtype == value(k).dtype
     require(narrow, "its q and k have a wider type than its values")

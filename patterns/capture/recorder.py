@@ -122,7 +122,8 @@ class Recorder(Interpreter):
         """It writes nothing, and its results are its own."""
         spelled = {}
         with suppress(NoMatch):
-            spelled[SPELLED] = self.traced(spell_out(self.module, node, self.fetch_args_kwargs_from_env(node)[0]))
+            module: Any = self.module
+            spelled[SPELLED] = self.traced(spell_out(module, node, self.fetch_args_kwargs_from_env(node)[0]))
         copy = self._copy(node)
         copy.kwargs = {**copy.kwargs, **spelled}
         self.track(example(node), copy)

@@ -96,7 +96,7 @@ def fuse_steps(edit: Edit, total: Node) -> None:
         if calls(before, GroupedLinearCall.op):
             break
         before = expect(next((x for x in before.all_input_nodes if has_tensors(x) and shape_of(x)), None))
-    up = GroupedLinearCall.of(expect(calls(before, GroupedLinearCall.op) and before))
+    up = GroupedLinearCall.of(expect(before if calls(before, GroupedLinearCall.op) else None))
     for call in (up, down):
         call.require_only("x", "indices", "weight", "bias", "by_token")
     summed.require_only("rows", "indices", "weights", "experts")
@@ -139,7 +139,7 @@ def _before_the_sum(node: Node, width: Any) -> tuple[Node, Node, Order, list[Nod
         fitting = (
             (a, b) for a, b in operands(earlier, aten.mul) if is_tensor(b) and same_shape(value(b).shape, column)
         )
-        node, factor = expect(weights is None and next(fitting, None))
+        node, factor = expect(next(fitting, None) if weights is None else None)
         expect(is_tensor(node) and same_shape(value(node).shape, value(earlier).shape))
         weights = order.in_first_order(plain(factor))
 

@@ -59,7 +59,7 @@ def unsorted(node: Node) -> tuple[Node, Node] | None:
     rows, inverse = rows_taken(node)
     if calls(inverse, aten.argsort) and not arguments(inverse)["descending"]:
         return rows, _result_of_sort(first(inverse), 1)
-    named = arguments(expect(calls(inverse, aten.index_put) and inverse))
+    named = arguments(expect(inverse if calls(inverse, aten.index_put) else None))
     counting = named["values"]
     expect(
         len(named["indices"]) == 1
@@ -113,7 +113,8 @@ class Order:
 
     def unblanked(self, node: Node) -> tuple[Node, list[Node]]:
         """Before the rows of some pairs were set to zero, and the masks that did it."""
-        node, masks = plain(node), []
+        masks: list[Node] = []
+        node = plain(node)
         while self.sort and calls(node, aten.masked_fill) and number(node.args[2]) == 0:
             mask: Any = node.args[1]
             expect(same_shape(value(mask).shape, [value(first(self.sort)).shape[0], 1]) and value(node).dim() == 2)
@@ -136,7 +137,7 @@ class Order:
     def tokens_behind(self, rows: Node, chosen: int) -> Node:
         """x, if each row is its pair's token's."""
         if self.sort is None:
-            named = arguments(expect(calls(rows, aten.repeat_interleave) and rows))
+            named = arguments(expect(rows if calls(rows, aten.repeat_interleave) else None))
             expect(named["dim"] == 0 and not is_tensor(named["repeats"]) and number(named["repeats"]) == chosen)
             return first(rows)
         x, tokens = rows_taken(rows)

@@ -12,7 +12,7 @@ from fusedops.patterns.graph.per_row import is_equal
 def fill_by_concatenation(graph: Graph) -> None:
     """x = empty(...); x[..., :n].copy_(a); x[..., n:].copy_(b)  ->  x = cat([a, b], -1)"""
     for whole in [node for node in graph.nodes if calls(node, aten.empty, aten.new_empty, aten.empty_like)]:
-        copies = list(itertools.takewhile(bool, map(_copy_into, sorted(whole.users))))
+        copies = list(filter(None, itertools.takewhile(bool, map(_copy_into, sorted(whole.users)))))
         if not copies or not _fill(whole, copies):
             continue
         pieces = [copy.args[1] for copy in copies]

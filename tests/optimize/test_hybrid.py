@@ -8,6 +8,7 @@ import torch
 
 import fusedops
 from fusedops import linear_attention
+from fusedops.internals.patches import mend_transformers
 from tests.optimize.harness import assert_same_generation, prompts, twins
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import LAYERS, batch, build
@@ -52,6 +53,21 @@ def test_another_compile_still_traces_it_and_is_advised_too(advice):
     torch.testing.assert_close(torch.compile(model, backend=backend, fullgraph=True)(**inputs)[0], model(**inputs)[0])
     linear_attention.advise_if_unrolled(backend.graphs[0])
     assert advice() == 2
+
+
+def test_transformers_does_not_take_a_compile_for_an_export():
+    hub = pytest.importorskip("transformers.integrations.hub_kernels")
+    if not hasattr(hub, "is_torchdynamo_exporting"):
+        pytest.skip("this transformers does not ask")
+
+    class Asks(torch.nn.Module):
+        def forward(self, x):
+            return x + hub.is_torchdynamo_exporting()
+
+    mend_transformers()
+    x = torch.zeros(1)
+    assert torch.compile(Asks(), backend="eager", fullgraph=True)(x) == 0
+    assert torch.export.export(Asks(), (x,), strict=False).module()(x) == 1
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fusedops import Report, patterns
-from fusedops.internals.patches import allow_kernel_scopes_in_checkpoints
+from fusedops.internals.patches import mend_transformers
 from fusedops.options import Options
 from fusedops.report import FAMILIES
 from tests.accuracy import assert_accurate, widen
@@ -17,7 +17,7 @@ class Rewritten:
 
     def __init__(self, **options):
         self.options, self.report, self.graphs = Options(**options), Report(), []
-        allow_kernel_scopes_in_checkpoints()
+        mend_transformers()
 
     def __call__(self, module, _inputs, **_mode):
         self.report.add(patterns.rewrite(module, self.options))

@@ -96,8 +96,8 @@ def attention_varlen(
     lengths = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = scale, causal, window_left, window_right, softcap, dropout_p
     if return_lse:
-        extras = {"sinks": sinks, "seqused_k": seqused_k, "block_table": block_table, "with_lse": True}
-        return attention_with_extras(q, k, v, *options, **named_lengths(*lengths), **extras)
+        extras: dict[str, Any] = {"sinks": sinks, "seqused_k": seqused_k, "block_table": block_table, "with_lse": True}
+        return attention_with_extras(q, k, v, *options, **(named_lengths(*lengths) | extras))
     return ops.attention_varlen.default(q, k, v, *lengths, *options, sinks, seqused_k, block_table)
 
 

@@ -24,8 +24,9 @@ def _sum_over_queries(rows: Tensor, offsets: Tensor | None) -> Tensor:
 def _of_sinks(call: AttentionCall, log_sums: Tensor, deltas: Tensor, d_lse: Tensor | None) -> Tensor:
     """A sink is a score like any other, whose value is zero."""
     largest, rest = (log_sums if call.query_offsets() is None else log_sums.transpose(0, 1)).unbind(-1)
-    by_query = (call.sinks[:, None] - largest - rest).exp() * (-deltas if d_lse is None else d_lse - deltas)
-    return torch.where(rest == -math.inf, 0, by_query).sum_to_size(len(call.sinks), 1)[:, 0]
+    sinks: Any = call.sinks
+    by_query = (sinks[:, None] - largest - rest).exp() * (-deltas if d_lse is None else d_lse - deltas)
+    return torch.where(rest == -math.inf, 0, by_query).sum_to_size(len(sinks), 1)[:, 0]
 
 
 class AttentionGradient(Gradient[AttentionCall], of=[AttentionCall]):
