@@ -150,7 +150,8 @@ def experts(x, indices, weights, gate_up_weight, down_weight, gate_up_bias=None,
         zip(gate_up_weight.unbind(), down_weight.unbind(), *biases, strict=True)
     ):
         tokens, choices = torch.where(indices == expert)
-        rows[tokens, choices] = F.linear(gate(F.linear(x[tokens], up, up_bias), down.shape[1], **options), down, bias)
+        made = F.linear(gate(F.linear(x[tokens], up, up_bias), down.shape[1], **options), down, bias)
+        rows[tokens, choices] = made.to(rows.dtype)
     return (rows * weights[..., None]).sum(1).to(x.dtype)
 
 

@@ -80,6 +80,7 @@ NAMED_AS = dict.fromkeys(
     ["_flash_attention", "_flash_attention_backward", "_attention_forward", "_attention_backward"], "attention"
 )
 NAMED_AS |= {"_differentiable_attention": "attention", "_attention_append": "flash_attn_with_kvcache"}
+FLASH_ATTN_NAMES = {"lengths": "cache_seqlens", "table": "cache_batch_idx.", "cos": "rotary_cos", "sin": "rotary_sin"}
 NAMED_AS |= dict.fromkeys(["_experts", "_experts_forward"], "experts")
 NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
 
@@ -120,7 +121,8 @@ def test_storage_that_was_cut_short():
 def test_tensors_on_different_devices(name):
     sample = samples("cuda")[name]
     for key in tensor_names(sample):
-        with pytest.raises(ValueError, match="on cpu and cuda" if "entropy" in name else f"{key} is on cpu"):
+        told = FLASH_ATTN_NAMES.get(key, key) if name == "_attention_append" else key
+        with pytest.raises(ValueError, match="on cpu and cuda" if "entropy" in name else f"{told} is on cpu"):
             op(name)(**sample | {key: sample[key].cpu()})
 
 

@@ -49,7 +49,7 @@ SPELLINGS = {
     "bias": lambda q, k, v, m: sdpa(q, k, v, k[0]),
     "causal from the first key": lambda q, k, v, m: sdpa(q[:, :, :5], k, v, is_causal=True),
     "another head size for v": lambda q, k, v, m: sdpa(q, k, v[..., :8], m),
-    "an odd head size": lambda q, k, v, m: attend((q[..., :5] @ k[..., :5].mT).masked_fill(~m, LOWEST), v[..., :3]),
+    "an odd head size": lambda q, k, v, m: attend((q[..., :5] @ k[..., :5].mT).masked_fill(~m, -torch.inf), v[..., :3]),
     "grouped": lambda q, k, v, m: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True),
     "three axes": lambda q, k, v, m: sdpa(q[0], k[0], v[0], m[:, 0]),
     "unscaled": lambda q, k, v, m: attend(q @ k.mT, v),

@@ -11,9 +11,7 @@ constexpr int kDimStep = 64;
 
 // The most warps that have room in the registers for a chunk of K and V, with two blocks on an SM. Packed sequences
 // differ in length, and more and smaller blocks even that out.
-int warps(const AttentionProblem& problem) {
-  return problem.widest_dim() <= 64 && !problem.is_packed() ? 8 : 4;
-}
+int warps(const AttentionProblem& problem) { return problem.widest_dim() <= 64 && !problem.is_packed() ? 8 : 4; }
 
 int resident_blocks(const AttentionProblem& problem) {
   if (!problem.is_packed() || problem.q.dtype == Dtype::kFloat32) return 2;

@@ -90,7 +90,8 @@ class Producer {
 #pragma unroll
       for (int i = 0; i < Config::kTileM / kRowsAtOnce; ++i) {
         if (rows[i] < 0 && depth >= kStages * kTileDepth) continue;
-        copy_or_zero(own_place(stage.left, i), source(problem_.left, max(rows[i], 0), column), rows[i] >= 0 && column < problem_.left.width);
+        copy_or_zero(own_place(stage.left, i), source(problem_.left, max(rows[i], 0), column),
+                     rows[i] >= 0 && column < problem_.left.width);
       }
       publish();
     }
