@@ -8,7 +8,8 @@ from fusedops import _native
 from tests.accuracy import check_gradients, check_op
 from tests.tensors import random
 
-SIZES = [(192, 128), (64, 128), (128, 40), (32, 256), (512, 512), (264, 328), (384, 16), (20, 20), (5, 3), (100, 50)]
+SIZES = [(192, 128), (64, 128), (128, 40), (32, 256), (512, 512), (264, 328), (384, 16), (20, 20), (100, 50)]
+SIZES += [(5, 3), (1, 3)]
 sizes = pytest.mark.parametrize(("dim", "value_dim"), SIZES)
 
 
