@@ -71,19 +71,25 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
 
 
 def base_in_graph(x: Any) -> Any:
-    """The tensor that a traced one was cut from while tracing, or None."""
+    """The tensor that a traced one was cut from while tracing, or else itself."""
     from torch._higher_order_ops.auto_functionalize import get_base
 
-    return get_base(x)
+    base = get_base(x)
+    return x if base is None else base
 
 
-def is_input_of_graph(x: Any) -> bool:
-    """Of a tensor being functionalised: whether it is an input, as it came or as ops like ours have written it."""
+def has_own_storage(x: Any) -> bool:
+    """Of a tensor being functionalised: whether it is an input or a product, perhaps written since by an op like ours.
+
+    Inductor may remove what made any other, such as a slice's clone, and then write it as if it had no offset.
+    """
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-    mode = get_proxy_mode()
-    slot = mode and get_proxy_slot(x.from_functional(), mode.tracer, None)
-    node: Any = slot.proxy.node if slot else None
-    if node is not None and node.target is operator.getitem:
-        return node.args[0].target is torch.ops.higher_order.auto_functionalized_v2
-    return node is not None and node.op == "placeholder"
+    aten, mode = torch.ops.aten, get_proxy_mode()
+    if not (slot := mode and get_proxy_slot(x.from_functional(), mode.tracer, None)):
+        return False
+    node: Any = slot.proxy.node
+    while node.target in (operator.getitem, aten.view.default, aten._unsafe_view.default):
+        node = node.args[0]
+    makers = torch.ops.higher_order.auto_functionalized_v2, aten.mm.default, aten.addmm.default
+    return node.op == "placeholder" or node.target in makers or getattr(node.target, "namespace", "") == "fusedops"

@@ -121,3 +121,17 @@ def test_tables(device):
     cos, sin = fusedops.rotary_tables(torch.tensor([[0], [1_000_003]], device=device), 4, base=500.0)
     angles = torch.tensor([[[0, 0]], [[1_000_003, 1_000_003 / math.sqrt(500)]]], dtype=torch.float64, device=device)
     torch.testing.assert_close((cos, sin), (angles.cos().float(), angles.sin().float()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "copy", [torch.clone, lambda x: x * 1, lambda x: torch.cat([x])], ids=["clone", "times", "cat"]
+)
+def test_a_compiled_write_to_the_copy_of_a_slice(device, copy, dynamic):
+    def rotate(x, cos, sin):
+        return fusedops.rotary_(copy(x[1]), copy(x[2]), cos, sin)
+
+    x, tables = torch.randn(3, 4, 2, 16, device=device), torch.randn(2, 4, 1, 8, device=device)
+    before = x.clone()
+    actual = torch.compile(rotate, fullgraph=True, dynamic=dynamic)(x, *tables)
+    torch.testing.assert_close((actual, x), (rotate(before, *tables), before), rtol=0, atol=0)

@@ -38,10 +38,9 @@ def _copy(cache: Any) -> torch.Tensor:
 
 def _is_safe_to_write(cache: Any) -> bool:
     base, offset = dispatch.base_in_graph(cache), cache.storage_offset()
-    if base is None:
-        return dispatch.is_input_of_graph(cache)
     dynamic = any(isinstance(size, torch.SymInt) for size in (*cache.shape, *cache.stride()))
-    return dispatch.is_input_of_graph(base) and isinstance(offset, int) and not (dynamic and offset)
+    keeps_offset = base is cache or (isinstance(offset, int) and not (dynamic and offset))
+    return keeps_offset and dispatch.has_own_storage(base)
 
 
 torch.library.register_torch_dispatch(AppendCall.overload, dispatch.FunctionalTensorMode, _functionalise, lib=library)

@@ -33,10 +33,11 @@ def _count_the_write(keys: dispatch.KeySet, q: torch.Tensor, k: torch.Tensor, *r
 
 
 def _functionalise(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
-    """With dynamic shapes, Inductor can drop the offset of a slice that an op writes. Copying back avoids that."""
+    """Inductor can drop the offset of a dynamic slice that an op writes, or of a clone. Copying back avoids that."""
     call = InPlaceRotaryCall.bind(*args).replace(**kwargs)
     sizes = (size for x in (call.q, call.k) for size in (*x.shape, *x.stride(), x.storage_offset()))
-    if not any(isinstance(size, torch.SymInt) for size in sizes):
+    is_static = not any(isinstance(size, torch.SymInt) for size in sizes)
+    if is_static and all(dispatch.has_own_storage(dispatch.base_in_graph(x)) for x in (call.q, call.k)):
         mode.__torch_dispatch__(op, types, args, kwargs)
         return
     with mode:
