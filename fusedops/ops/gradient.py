@@ -35,7 +35,8 @@ class Gradient(Generic[C]):
     def apply(cls, call: C) -> Any:
         call.require_only(*cls.understands)
         tensors = call.tensors()
-        return cls.function.apply((cls, call, list(tensors)), *tensors.values())
+        results = cls.function.apply((cls, call, list(tensors)), *tensors.values())[:-1]
+        return results[0] if len(results) == 1 else results
 
     def forward(self, call: C) -> tuple[Any, Tensors]:
         """The results, and the tensors to save."""
@@ -59,18 +60,22 @@ def draw_seed(like: Tensor, dropout_p: float) -> Tensor | None:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[type[Gradient[Any]], Call, list[str]], *_tensors: Tensor) -> Any:
+    def forward(ctx: Any, request: tuple[type[Gradient[Any]], Call, list[str]], *tensors: Tensor) -> Any:
         kind, call, ctx.names = request
         ctx.gradient = kind({name for index, name in enumerate(ctx.names, 1) if ctx.needs_input_grad[index]})
         results, saved = ctx.gradient.forward(call)
         ctx.call, ctx.saved_names = call.replace(**dict.fromkeys(ctx.names)), list(saved)
-        ctx.save_for_backward(*saved.values())
+        # A saved result leads autograd back to every input, so a second derivative raises for unsaved ones too.
+        is_tied = all(saved.get(name) is not None for name in ctx.gradient.needs)
+        tie = None if is_tied else tensors[0].new_empty(0, dtype=torch.float32)
+        ctx.save_for_backward(*saved.values(), tie)
         ctx.set_materialize_grads(not kind.takes_absent_gradients)
-        return results
+        return *(results if isinstance(results, tuple | list) else [results]), tie
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needs = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), ctx.gradient.needs
+    def backward(ctx: Any, *outer: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients, sources, needs = outer[:-1], ctx.saved_tensors, ctx.gradient.needs
+        saved = dict(zip(ctx.saved_names, sources[:-1], strict=True))
         call = ctx.call.replace(**{name: saved[name] for name in ctx.names if name in saved})
         creates_graph = torch.is_grad_enabled()
         with torch.no_grad() if creates_graph else nullcontext(), no_autocast():
@@ -79,7 +84,7 @@ class _Function(torch.autograd.Function):
             raise UnknownArgument(call.op_name, name)
         results = [found[name] if name in needs else None for name in ctx.names]
         if creates_graph:
-            results = [x if x is None else _NoSecondDerivative.apply(x, *saved.values(), *gradients) for x in results]
+            results = [x if x is None else _NoSecondDerivative.apply(x, *sources, *gradients) for x in results]
         return None, *results
 
 

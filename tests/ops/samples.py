@@ -45,7 +45,7 @@ def samples(device, dtype=torch.float16):
     }
     appended |= {"cos": make(16, 8), "sin": make(16, 8)}
     choices = {"indices": torch.randint(4, (5, 2), device=device)}
-    routed = choices | {"x": make(5, 32), "weights": make(5, 2), "gate_up_bias": make(4, 48), "down_bias": make(4, 32)}
+    routed = {"x": make(5, 32), **choices, "weights": make(5, 2), "gate_up_bias": make(4, 48), "down_bias": make(4, 32)}
     routed |= {"gate_up_weight": make(4, 48, 32, scale=0.2), "down_weight": make(4, 24, 32, scale=0.2).mT}
     among = choices | {"experts": 4}
     gated = layer | {"up_weight": make(32, 64), "up_bias": make(32)}

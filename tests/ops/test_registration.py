@@ -13,7 +13,8 @@ def test_every_op_has_a_sample_and_its_familys_word():
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedops::")
     }
     assert registered == set(NAMES) == {kind.op_name for kind in DECLARED.values()}
-    assert all(any(word in name for word in ("attention", "norm", "rotary", "linear", "matmul")) for name in NAMES)
+    words = "attention", "norm", "rotary", "linear", "matmul", "experts"
+    assert [name for name in NAMES if not any(word in name for word in words)] == []
 
 
 def test_a_schema_only_gains_arguments_with_defaults():

@@ -148,12 +148,16 @@ def test_each_input_alone_gets_the_same_gradient(device, name):
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_second_derivative_is_an_error(name):
+    """For each input alone, since one that the backward does not read is not saved."""
     sample = samples("cpu", torch.float32)[name]
-    x = next(iter(sample.values())).requires_grad_()
-    y = tree_leaves(getattr(fusedops, name)(**sample))[0]
-    [gradient] = torch.autograd.grad(y.square().sum() if name == "rotary" else y.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        torch.autograd.grad(gradient.square().sum() + x.sum(), x)
+    if name == "linear":
+        sample["activation"] = "gelu"
+    for key in (key for key, x in sample.items() if torch.is_tensor(x) and x.is_floating_point()):
+        x = sample[key].detach().requires_grad_()
+        y = tree_leaves(getattr(fusedops, name)(**sample | {key: x}))[0]
+        [gradient] = torch.autograd.grad(y.sum(), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            torch.autograd.grad(gradient.square().sum() + x.sum(), x)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from fusedops import backend, patterns
+from fusedops._native import MAX_HEAD_SIZE
 from fusedops.internals import weight_guards
 from tests.rewrite.harness import check
 from tests.rewrite.models import batch, build, counts
@@ -158,7 +159,7 @@ def test_they_still_take_one_that_lies_beyond_our_kernels():
 
     counters.clear()
     with torch._inductor.utils.fresh_cache():
-        assert ops_run(attend, [torch.randn(2, 2, 6, 512) for _ in range(3)], attend) == set()
+        assert ops_run(attend, [torch.randn(2, 2, 6, 2 * MAX_HEAD_SIZE) for _ in range(3)], attend) == set()
     assert counters["inductor"]["fuse_attention"] == 1
 
 

@@ -17,12 +17,12 @@ def lines_of(function):
     return [f"{__file__}:{start + index}" for index in range(len(lines))]
 
 
-def test_attention_with_sinks():
-    config = hf.GptOssConfig(**GROUPED, num_local_experts=2, num_experts_per_tok=1)
-    report = fusedops.explain(hf.GptOssModel(config).eval(), **batch("cpu"))
+def test_a_near_miss_in_a_model_names_the_models_line():
+    config = hf.GptOssConfig(**GROUPED, num_local_experts=2, num_experts_per_tok=1, attn_implementation="eager")
+    report = fusedops.explain(hf.GptOssModel(config).eval(), **batch("cpu"), output_attentions=True)
     misses = [miss for miss in report.skipped if miss.family == "attention"]
     assert len(misses) == LAYERS and all("modeling_gpt_oss.py:" in miss.source for miss in misses), str(report)
-    assert "`cat`" in misses[0].reason
+    assert "are returned" in misses[0].reason
 
 
 def by_hand(q):

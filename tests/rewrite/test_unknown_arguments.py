@@ -34,10 +34,17 @@ def projections(x, weights, cos, sin, gain):
     return rotate(q), rotate(k), v
 
 
+def routed(op, x, weights):
+    tokens, up, down = x.flatten(0, 1), weights[0].view(4, 32, WIDTH), weights[1][:64].view(4, WIDTH, 16)
+    shares, indices = tokens[:, :4].topk(2)
+    return op(tokens, indices, shares, up, down).view_as(x)
+
+
 def prefill(x, weights, cos, sin, gain, real, labels):
     y = F.scaled_dot_product_attention(*projections(x, weights, cos, sin, gain), real[:, None, None])
     x = F.linear(y.transpose(1, 2).flatten(2), weights[3]) + x
     h = F.gelu(F.linear(F.layer_norm(x, [WIDTH]), weights[4]))
+    h = h + routed(torch.ops.fusedops.experts, h, weights) + routed(torch.ops.fusedops._experts, x, weights)
     logits = F.linear(F.layer_norm(F.linear(h, weights[3]) + x, [WIDTH]), torch.cat(weights))
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
@@ -151,7 +158,7 @@ PREFILL = {
     "join_rotary": {"_rotary", "_sibling_linear"},
     "join_norm": {"_norm", "_add_norm"},
 }
-PER_TOKEN = {"_norm", "_add_norm", "_rotary", "_linear", "_sibling_linear"}
+PER_TOKEN = {"_norm", "_add_norm", "_rotary", "_linear", "_sibling_linear", "experts", "_experts"}
 CHANGES = {
     "prefill": PREFILL,
     "packed": PREFILL | {"packer": {*PER_TOKEN, "_flash_attention", "_attention_plan"}},

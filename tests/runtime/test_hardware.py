@@ -112,7 +112,7 @@ fusedops.rms_norm(x, None)
 @torch.no_grad()
 def test_the_rewrite_leaves_what_the_card_cannot_run(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr("fusedops.patterns.attention.match.card_of", lambda _: _native.Card.typical(75))
+    monkeypatch.setattr("fusedops.patterns.attention.emit.card_of", lambda _: _native.Card.typical(75))
     attention, q = torch.nn.functional.scaled_dot_product_attention, torch.randn(1, 2, 9, 16)
     with warnings.catch_warnings(record=True) as caught:
         torch.testing.assert_close(

@@ -32,7 +32,7 @@ class LinearLossGradient(Gradient[ChunkedLossCall]):
         else:
             losses, saved = call.replace(row_weights=None).run()[0], call.tensors()
         result = losses if call.row_weights is None else (losses * call.row_weights).sum()
-        return result, {"result": result, **saved}  # through the result, a second derivative finds its way here
+        return result, saved
 
     def backward(self, call: ChunkedLossCall, saved: Tensors, *gradients: Any) -> Tensors:
         [outer] = gradients
