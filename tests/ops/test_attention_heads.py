@@ -44,6 +44,18 @@ def test_masks_and_more_work_than_sms(qkv, device, dtype, dim, value_dim):
     check_op("attention", *inputs, bias=random(300, 300, device=device, dtype=dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (136, 40)])
+def test_gradients_of_wide_heads_with_more_work_than_sms(qkv, device, dtype, dim, value_dim):
+    if not _native.Card.of_device(0).attention_backward_fits(str(dtype).removeprefix("torch."), dim, value_dim):
+        pytest.skip("the card has too little shared memory")
+    inputs = qkv(300, 400, dim, batch=6, heads=16, kv_heads=8, value_dim=value_dim)
+    mask = torch.arange(400, device=device) < 70 * torch.arange(6, device=device).view(6, 1, 1, 1)
+    for options in {"mask": mask}, {"bias": random(300, 400, device=device, dtype=dtype)}, {"softcap": 5.0}:
+        check_gradients("attention", *inputs, causal=True, **options)
+
+
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize("value_dim", [12, 300])
 def test_a_row_with_no_key_takes_its_own_result_at_v_s_size(qkv, device, queries, value_dim):

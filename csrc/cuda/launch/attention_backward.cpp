@@ -20,6 +20,13 @@ struct Pass {
 };
 
 constexpr int kLeastSide = 16;  // of a tile
+constexpr int kWidestValue = 2 * kBoxColumns;
+
+// Whether the registers of Hopper's kernel hold dk and dv.
+bool fits_wgmma(const AttentionProblem& problem) {
+  const bool copies_weights = problem.dropout.is_on() || problem.softcap != 0.f;
+  return problem.value_dim <= kWidestValue && problem.head_dim <= (copies_weights ? 2 : 3) * kBoxColumns;
+}
 
 // The same scores, with the keys as their rows. Its heads are those of K and V.
 AttentionProblem transposed(AttentionProblem problem) {
@@ -38,7 +45,7 @@ class Passes {
       : problem_(gradients.forward),
         card_(card),
         bias_gradient_(gradients.d_scores.dtype != Dtype::kNone),
-        on_wgmma_(runs_on_wgmma(problem_, card) && problem_.widest_dim() <= 2 * kBoxColumns),
+        on_wgmma_(runs_on_wgmma(problem_, card) && fits_wgmma(problem_)),
         head_dim_(padded_dim(problem_.widest_dim(), on_wgmma_ ? kBoxColumns : 32)),
         slot_({on_wgmma_ && head_dim_ == kBoxColumns ? 128 : 64, 0}) {
     // Atomic sums come in any order, and a slot's sums would mostly be padding if the sequences are very short.
@@ -78,8 +85,9 @@ class Passes {
   }
 
   Pass over_slots(const Kernel& kernel) const {
+    const int warpgroups = &kernel == &kFinish ? slot_.queries * head_dim_ / (kBoxColumns * kBoxColumns) : 2;
     return {{kernel,
-             2 * kWarpgroupSize,
+             warpgroups * kWarpgroupSize,
              0,
              {{"kType", problem_.q.dtype},
               {"kHeadDim", head_dim_},
@@ -99,7 +107,7 @@ class Passes {
     const int key_stages = head_dim_ == kBoxColumns && !scales_first(problem_) ? 2 : 1;  // as shared memory allows
     Variant variant = {
         kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {{"kKeyStages", key_stages}, {"kSumsDq", sums_dq_}}};
-    describe_scores(variant, problem_, tile, {head_dim_, head_dim_}, true);
+    describe_scores(variant, problem_, tile, {head_dim_, std::min(head_dim_, kWidestValue)}, true);
     return {variant, tile, true};
   }
 

@@ -136,7 +136,13 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
   }
   add_backward(narrow, 32, false, dropping);
   add_backward(narrow, 96, false, everything);
-  add_backward(narrow, 192, false, latent);
+  add_backward(narrow, 192, card.has_wgmma(), latent);
+  add_backward(narrow, 192, false, [&](AttentionProblem& problem) {
+    latent(problem);
+    planned(problem);
+    packed(problem);
+    biased(problem);
+  });
   add_backward(narrow, 512, false, plain);
   add_backward(kFloat, 256, false, packed);
 

@@ -53,12 +53,12 @@ FUSEDOPS_INLINE void clear_rows(void* boxes, int first_row) {
 }
 
 // scores = rows . columns^T, for two tiles at these addresses.
-template <int kRowBoxBytes, int kColumnBoxBytes>
+template <int kRowBoxBytes, int kColumnBoxBytes, int kChannels = Config::kHeadDim>
 FUSEDOPS_INLINE void start_over_channels(Scores& scores, u32 rows, u32 columns) {
   const Descriptor a(rows), b(columns);
   wgmma_begin();
 #pragma unroll
-  for (int dim = 0; dim < Config::kHeadDim; dim += kWgmmaDepth) {
+  for (int dim = 0; dim < kChannels; dim += kWgmmaDepth) {
     const int box = dim / kBoxColumns, within = dim % kBoxColumns * size_of(Config::kType);
     wgmma<Config::kType, false>(scores, a.at(box * kRowBoxBytes + within), b.at(box * kColumnBoxBytes + within),
                                 dim > 0);
@@ -67,7 +67,8 @@ FUSEDOPS_INLINE void start_over_channels(Scores& scores, u32 rows, u32 columns) 
 }
 
 // output += weights . tile
-FUSEDOPS_INLINE void start_over_tokens(Output& output, Weights& weights, u32 tile) {
+template <int kCount>
+FUSEDOPS_INLINE void start_over_tokens(float (&output)[kCount], Weights& weights, u32 tile) {
   const Descriptor b(tile, Config::kTileK * kBoxRowBytes);
   pin(output);
   pin(weights);

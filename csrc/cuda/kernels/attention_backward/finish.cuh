@@ -1,4 +1,4 @@
-// After Hopper's backward: one slot's dq sums are scaled, rounded and stored.
+// After Hopper's backward: one slot's dq sums are scaled, rounded and stored, a piece by each warpgroup.
 #pragma once
 
 #include "attention/output.cuh"

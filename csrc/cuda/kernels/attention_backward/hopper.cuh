@@ -3,7 +3,8 @@
 //
 // dq is a product over all 128 keys, so the scores' gradient passes through shared memory. A step multiplies the
 // previous step's, which lets the two warpgroups drift apart: one's exponentials then run under the other's products.
-// Each result is added to sums in global memory.
+// Each result is added to sums in global memory. A head of 192 has three pieces of dq, and the warpgroups take turns at
+// the third.
 #pragma once
 
 #include "attention/boxes.cuh"
@@ -20,7 +21,14 @@ constexpr int kKeyBoxBytes = kKeys * kBoxRowBytes, kQueryBoxBytes = kQueries * k
 constexpr int kKeyStages = Config::kKeyStages, kQueryStages = 2, kGradientStages = 2;
 constexpr int kFields = Config::kScalesFirst ? QueryTerms::kFields : QueryTerms::kLargest;
 static_assert(kKeys == kConsumers * kWgmmaRows && kQueries * Config::kHeadDim == kDqSlotFloats);
-static_assert(Config::kValueDim == Config::kHeadDim);  // TMA pads the narrower with zeros
+constexpr bool kIsWide = kDqPieces > kConsumers;
+static_assert(kGradientStages == kConsumers);
+// A wide head has registers for one copy of the weights, which the scores' gradient overwrites when dv is done.
+static_assert(!kIsWide || !(Config::kDropout || ScoreHook::kHasSlopes));
+
+using KeyGradient = Fragment<Config::kHeadDim>;
+
+constexpr int kNoSlot = -1;
 
 struct Notice {
   Step step;
@@ -29,8 +37,8 @@ struct Notice {
 };
 
 struct Shared {
-  unsigned char keys[kKeyStages][2][kBoxes * kKeyBoxBytes];                         // k and v
-  unsigned char queries[kQueryStages][2][kBoxes * kQueryBoxBytes];                  // q and d_out
+  unsigned char keys[kKeyStages][(kBoxes + kValueBoxes) * kKeyBoxBytes];            // k and v
+  unsigned char queries[kQueryStages][(kBoxes + kValueBoxes) * kQueryBoxBytes];     // q and d_out
   unsigned char gradients[kGradientStages][kQueries / kBoxColumns * kKeyBoxBytes];  // a row for each key
   float dq[kConsumerWarps][kDqWarpFloats];
   float terms[kQueryStages][kFields][kQueries];
@@ -77,10 +85,7 @@ class Producer {
       const bool attends = assignment.kind == Assignment::kAttend;
       shared_.assignments[keys_at_.stage()] = assignment;
       Barrier& done = shared_.key_pipeline.expect(keys_at_, attends ? sizeof(shared_.keys[0]) : 0);
-#pragma unroll
-      for (int i = 0; i < 2 && attends; ++i) {
-        load_boxes<kKeyBoxBytes>(shared_.keys[keys_at_.stage()][i], params_.own[i], done, work.query_place());
-      }
+      if (attends) load_both<kKeyBoxBytes>(shared_.keys[keys_at_.stage()], params_.own, done, work.query_place());
     }
     __syncwarp();
     keys_at_.advance();
@@ -94,11 +99,8 @@ class Producer {
       const Index first = first_term(params_.common, work, step);
       shared_.notices[stage] = {step, int(u64(first) / kQueries), shared_address(shared_.keys[key_stage])};
       Barrier& done = shared_.query_pipeline.expect(queries_at_, sizeof(shared_.queries[0]) + sizeof(shared_.terms[0]));
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        load_boxes<kQueryBoxBytes>(shared_.queries[stage][i], params_.streamed[i], done,
-                                   streamed_place(params_.common.common.problem, work, step));
-      }
+      load_both<kQueryBoxBytes>(shared_.queries[stage], params_.streamed, done,
+                                streamed_place(params_.common.common.problem, work, step));
 #pragma unroll
       for (int field = 0; field < kFields; ++field) {
         bulk_load(shared_address(shared_.terms[stage][field]), terms.fields + field * terms.queries() + first,
@@ -107,6 +109,13 @@ class Producer {
     }
     __syncwarp();
     queries_at_.advance();
+  }
+
+  // TMA pads a narrower head with zeros.
+  template <int kBoxBytes>
+  FUSEDOPS_INLINE static void load_both(unsigned char* tiles, const TensorMap (&maps)[2], Barrier& done, Place place) {
+    load_boxes<kBoxBytes>(tiles, maps[0], done, place);
+    load_boxes<kBoxBytes, kValueBoxes>(tiles + kBoxes * kBoxBytes, maps[1], done, place);
   }
 
   const HopperBackwardParams& params_;
@@ -127,7 +136,8 @@ class Consumer {
       if (assignment.kind == Assignment::kStop) break;
       WorkTile work = work_of(assignment);
 
-      Output dk = {}, dv = {};
+      KeyGradient dk = {};
+      Output dv = {};
       if (assignment.kind == Assignment::kAttend) attend(work, dk, dv);
       // Holding on to it would leave head 128 too few registers to keep its products in flight.
       if constexpr (kBoxes > 1) work = work_of(read_assignment());
@@ -149,23 +159,29 @@ class Consumer {
 
   FUSEDOPS_INLINE Assignment read_assignment() const { return read_notice(shared_.assignments[keys_at_.stage()]); }
   FUSEDOPS_INLINE int warpgroup() const { return warp_ / (kWarpgroupSize / kWarpSize); }
-  FUSEDOPS_INLINE u32 keys(int i) const { return keys_ + i * sizeof(shared_.keys[0][0]); }
-  FUSEDOPS_INLINE u32 queries(int i) const { return shared_address(shared_.queries[queries_at_.stage()][i]); }
+  FUSEDOPS_INLINE u32 keys(int i) const { return keys_ + i * kBoxes * kKeyBoxBytes; }
+  FUSEDOPS_INLINE u32 queries(int i) const {
+    return shared_address(shared_.queries[queries_at_.stage()]) + i * kBoxes * kQueryBoxBytes;
+  }
 
-  FUSEDOPS_INLINE void attend(const WorkTile& work, Output& dk, Output& dv) {
+  FUSEDOPS_INLINE void attend(const WorkTile& work, KeyGradient& dk, Output& dv) {
     clear_foreign<kKeyBoxBytes>(shared_.keys[keys_at_.stage()], work.sequence.queries - work.first_query);
-    Notice done = take_step<false>(work, dk, dv, 0);
-    while (!done.step.tile.is_last()) done = take_step<Config::kSumsDq>(work, dk, dv, done.slot);
-    if constexpr (Config::kSumsDq) {
-      DqPiece dq;
-      start_dq(dq);
-      wgmma_wait<0>();
-      finish_dq(dq, done.slot);
+    Notice done = {{}, kNoSlot};
+    if constexpr (kIsWide) {  // with a first step of its own, the compiler runs out of registers
+      do {
+        const int owed = done.slot;
+        done = take_step<false>(work, dk, dv, 0);
+        if (Config::kSumsDq && owed != kNoSlot) add_dq(owed);
+      } while (!done.step.tile.is_last());
+    } else {
+      done = take_step<false>(work, dk, dv, 0);
+      while (!done.step.tile.is_last()) done = take_step<Config::kSumsDq>(work, dk, dv, done.slot);
     }
+    if constexpr (Config::kSumsDq) add_dq(done.slot);
   }
 
   template <bool kOwesDq>
-  FUSEDOPS_INLINE Notice take_step(const WorkTile& work, Output& dk, Output& dv, int previous_slot) {
+  FUSEDOPS_INLINE Notice take_step(const WorkTile& work, KeyGradient& dk, Output& dv, int previous_slot) {
     shared_.query_pipeline.wait_until_full(queries_at_);
     const Notice notice = read_notice(shared_.notices[queries_at_.stage()]);
     keys_ = notice.keys;
@@ -174,12 +190,12 @@ class Consumer {
     ScoreGradients rules(problem_, work, work.first_query + warp_ * kFragmentRows, notice.step,
                          shared_.terms[queries_at_.stage()][0], kQueries);
 
-    // With 128 queries the registers hold only one fp32 fragment at a time, so the second product starts later.
-    constexpr bool kBothAtOnce = kQueries == kWgmmaRows;
+    // With 128 queries or a wide head the registers hold one fp32 fragment at a time, so the second starts later.
+    constexpr bool kBothAtOnce = kQueries == kWgmmaRows && !kIsWide;
     const int own_rows = warpgroup() * kWgmmaRows * kBoxRowBytes;
     Scores scores, gradients, slopes;
     const auto start_gradients = [&] {
-      start_over_channels<kKeyBoxBytes, kQueryBoxBytes>(gradients, keys(1) + own_rows, queries(1));
+      start_over_channels<kKeyBoxBytes, kQueryBoxBytes, Config::kValueDim>(gradients, keys(1) + own_rows, queries(1));
     };
     start_over_channels<kKeyBoxBytes, kQueryBoxBytes>(scores, keys(0) + own_rows, queries(0));
     if constexpr (kBothAtOnce) start_gradients();
@@ -197,27 +213,29 @@ class Consumer {
     if constexpr (!kBothAtOnce) start_gradients();
     start_over_tokens(dv, weights, queries(1));
 
-    wgmma_wait<1>();
+    wgmma_wait<!kIsWide>();
     pin(gradients);
+    if constexpr (kIsWide) pin(weights);
     rules.centre(gradients);
 #pragma unroll
     for (int i = 0; i < kQueries / 4; ++i) {
-      d_scores[i] = multiply_pair<Config::kType>(d_scores[i], gradients[2 * i], gradients[2 * i + 1]);
+      d_scores[i] =
+          multiply_pair<Config::kType>(kIsWide ? weights[i] : d_scores[i], gradients[2 * i], gradients[2 * i + 1]);
     }
     pin(d_scores);
 
     DqPiece dq;
-    if constexpr (kOwesDq) start_dq(dq);
+    if constexpr (kOwesDq) start_dq(dq, warpgroup());
     if constexpr (Config::kSumsDq) share(d_scores);
     start_over_tokens(dk, d_scores, queries(0));
     if constexpr (kOwesDq) {
       wgmma_wait<1>();
-      finish_dq(dq, previous_slot);
+      finish_dq(dq, previous_slot, warpgroup(), true);
     }
     wgmma_wait<0>();
     pin(dk);
     pin(dv);
-    pin(weights);
+    if constexpr (!kIsWide) pin(weights);
     pin(d_scores);
     shared_.query_pipeline.release_by_lane(queries_at_);
     queries_at_.advance();
@@ -235,11 +253,24 @@ class Consumer {
     written_at_.advance();
   }
 
-  FUSEDOPS_INLINE void start_dq(DqPiece& dq) {
+  // This warpgroup's pieces of the oldest shared gradient, one after the other.
+  FUSEDOPS_INLINE void add_dq(int slot) {
+    const int last = kIsWide && read_at_.stage() == warpgroup() ? kConsumers : warpgroup();
+#pragma unroll 1
+    for (int piece = warpgroup();; piece = kConsumers) {
+      DqPiece dq;
+      start_dq(dq, piece);
+      wgmma_wait<0>();
+      finish_dq(dq, slot, piece, piece == last);
+      if (piece == last) break;
+    }
+  }
+
+  FUSEDOPS_INLINE void start_dq(DqPiece& dq, int piece) {
     shared_.gradient_pipeline.wait_until_full(read_at_);
     const Descriptor d_scores(shared_address(shared_.gradients[read_at_.stage()]) +
-                              dq_first_query(warpgroup()) / kBoxColumns * kKeyBoxBytes);
-    const Descriptor k(keys(0) + dq_first_channel(warpgroup()) / kBoxColumns * kKeyBoxBytes);
+                              dq_first_query(piece) / kBoxColumns * kKeyBoxBytes);
+    const Descriptor k(keys(0) + dq_first_channel(piece) / kBoxColumns * kKeyBoxBytes);
     wgmma_begin();
 #pragma unroll
     for (int key = 0; key < kKeys; key += kWgmmaDepth) {
@@ -249,11 +280,14 @@ class Consumer {
   }
 
   // Each warp sends its 16 rows out by itself, through a buffer of its own. Atomics from registers were 12% slower.
-  FUSEDOPS_INLINE void finish_dq(DqPiece& dq, int slot) {
+  FUSEDOPS_INLINE void finish_dq(DqPiece& dq, int slot, int piece, bool is_last) {
     pin(dq);
-    shared_.gradient_pipeline.release(read_at_);
-    read_at_.advance();
-    float* sums = params_.terms.dq_sums + Index(slot) * kDqSlotFloats + warp_ * kDqWarpFloats;
+    if (is_last) {
+      shared_.gradient_pipeline.release(read_at_);
+      read_at_.advance();
+    }
+    float* sums = params_.terms.dq_sums + Index(slot) * kDqSlotFloats + warp_ * kDqWarpFloats +
+                  (piece - warpgroup()) * kDqPieceFloats;
     if (lane_index() == 0) tma_wait_for_store_reads<0>();
     __syncwarp();
 #pragma unroll
@@ -268,7 +302,7 @@ class Consumer {
   template <int kBoxBytes>
   FUSEDOPS_INLINE void clear_foreign(void* two_tiles, int own_rows) {
     if (!Config::kPacked || own_rows >= kBoxBytes / kBoxRowBytes) return;
-    clear_rows<kBoxBytes, 2 * kBoxes>(two_tiles, own_rows);
+    clear_rows<kBoxBytes, kBoxes + kValueBoxes>(two_tiles, own_rows);
     fence_async_reads();
     named_sync(1 + warpgroup(), kWarpgroupSize);
   }
