@@ -34,7 +34,7 @@ def run(architecture: str) -> Outcome:
             actual = trial.seeded(ours, inputs)
     except Exception as error:
         return Outcome(architecture, "failed", trial.first_line(error))
-    calls = sum(event.name == "fusedops::_differentiable_attention" for event in profile.events())
+    calls = sum(event.name == "fusedops::_flash_attention" for event in profile.events())
     model.set_attn_implementation("eager")  # sdpa drops a softcap, and some models are right only under sdpa
     references = expected, trial.seeded(model, inputs)
     actual, *others = (_real_rows(each, inputs.get("attention_mask")) for each in (actual, *references))

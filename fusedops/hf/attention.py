@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from fusedops.hf.compact_mask import CompactMask, arguments_for, band_of, is_intact, same_document
 from fusedops.hf.masks import is_written_for_sdpa
-from fusedops.ops.attention.calls import DifferentiableAttentionCall
+from fusedops.internals.dispatch import without_python
+from fusedops.ops.attention.calls import AttentionCall, DifferentiableAttentionCall
 from fusedops.ops.attention.functions import named_lengths
+from fusedops.ops.registration import is_plain_inference
 
-_attention = DifferentiableAttentionCall.overload
+_plain, _differentiable = without_python(AttentionCall.overload), DifferentiableAttentionCall.overload
 
 
 def attend(
@@ -36,23 +38,19 @@ def attend(
     batch, _heads, queries, _dim = query.shape
     keys, mask = key.shape[2], attention_mask
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    options = {"scale": scaling, "softcap": softcap or 0.0, "dropout_p": dropout, "sinks": s_aux}
+    options = {"scale": scaling, "softcap": softcap or 0.0, "dropout_p": dropout, "sinks": s_aux, "bias": position_bias}
     # A model hands its arguments to every attention in it, but these offsets are the decoder's own tokens'.
     documents = (
         cu_seq_lens_q.int() if cu_seq_lens_q is not None and is_causal and batch == 1 and queries == keys else None
     )
 
     if isinstance(mask, CompactMask) and is_intact(mask) and mask.shape[2:] == (queries, keys) and indices is None:
-        form = mask.form
-        if form.rest != "documents" and documents is None:
-            return _attention(query, key, value, **options, **arguments_for(mask), bias=position_bias)[0].transpose(
-                1, 2
-            ), None
-        if form.rest != "mask" and position_bias is None and mask.shape[0] == batch:
+        rest = mask.form.rest
+        if rest != "documents" and documents is None:
+            return _attention(query, key, value, options | arguments_for(mask)).transpose(1, 2), None
+        if rest != "mask" and position_bias is None and mask.shape[0] == batch:
             offsets = mask.rest if documents is None else documents
-            rows = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-            out, _lse = _attention(*rows, **options, **band_of(mask), **named_lengths(offsets, offsets, keys, keys))
-            return out.unflatten(0, (batch, queries)), None
+            return _attend_by_document(query, key, value, options | band_of(mask), offsets), None
 
     if mask is None and is_causal and queries > 1 and is_written_for_sdpa(type(getattr(module, "config", None))):
         options["highest_offset"] = 0  # as sdpa reads it; eager attention hides nothing
@@ -63,7 +61,19 @@ def attend(
     if indices is not None:
         hidden = query.new_zeros(batch, 1, queries, keys, dtype=torch.bool)
         mask = _narrowed(mask, hidden.scatter(-1, indices[:, None].long(), True))
-    return _attention(query, key, value, **options, mask=mask, bias=position_bias)[0].transpose(1, 2), None
+    return _attention(query, key, value, options | {"mask": mask}).transpose(1, 2), None
+
+
+def _attend_by_document(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], offsets: Tensor) -> Tensor:
+    batch, _heads, length, _dim = q.shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    return _attention(q, k, v, options | named_lengths(offsets, offsets, length, length)).unflatten(0, (batch, length))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """A small model waits for the host, so plain inference passes by the op's Python layers."""
+    is_plain = not torch.compiler.is_compiling() and not options["dropout_p"] and is_plain_inference(q)
+    return (_plain if is_plain else _differentiable)(q, k, v, **options)[0]
 
 
 def _narrowed(mask: Tensor | None, shown: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class CompactMask(Wrapper):
 
     form: Form
     rest: Tensor
-    plan: tuple[Tensor, Tensor] | None = None  # of `rest`, which all layers share
+    arguments: dict[str, Any] | None = None  # attention's, with the plan of `rest`, which all layers share
     dense: Tensor | None = None
 
     @staticmethod
@@ -80,12 +80,13 @@ def band_of(mask: CompactMask) -> dict[str, int | None]:
 
 def arguments_for(mask: CompactMask) -> dict[str, Any]:
     """Attention's, where the rest is no documents."""
-    if mask.form.rest == "none":
-        return band_of(mask)
+    has_rest = mask.form.rest != "none"
     if torch.compiler.is_compiling():
-        return band_of(mask) | {"mask": mask.rest}
-    bits, blocks = mask.plan = mask.plan or PlanCall(mask=mask.rest).run()
-    return band_of(mask) | {"plan_bits": bits, "plan_blocks": blocks}
+        return band_of(mask) | ({"mask": mask.rest} if has_rest else {})
+    if mask.arguments is None:
+        bits, blocks = PlanCall(mask=mask.rest).run() if has_rest else (None, None)
+        mask.arguments = band_of(mask) | {"plan_bits": bits, "plan_blocks": blocks}
+    return mask.arguments
 
 
 def typed(shown: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,6 +22,7 @@ AFTER_VERSION_COUNT, below_version_count = (
 )
 
 no_autocast = torch._C._DisableAutocast
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 no_torch_function = torch._C.DisableTorchFunction
 keeping_dispatch_keys = torch._C._PreserveDispatchKeyGuard
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

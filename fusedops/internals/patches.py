@@ -28,7 +28,7 @@ def mend_transformers() -> None:
 
 
 def _tell_compiling_from_exporting() -> None:
-    """In torch 2.10 and 2.11 Dynamo says that every compile is an export.
+    """In torch 2.10 and 2.11, and no longer in 2.13, Dynamo says that every compile is an export.
 
     transformers then passes over flash-linear-attention and its like, for a Python loop that Dynamo unrolls.
     """

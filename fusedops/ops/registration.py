@@ -41,6 +41,12 @@ def needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
 
 
+def is_plain_inference(x: Tensor) -> bool:
+    """Whether a public op's autograd and autocast kernels would only pass a call without dropout on."""
+    is_recorded = torch.is_grad_enabled() or dispatch.is_in_forward_mode() or torch.jit.is_tracing()
+    return type(x) is Tensor and not is_recorded and not dispatch.is_any_autocast_on()
+
+
 def refuse_transforms(name: str, args: Sequence[Any]) -> None:
     """Forward-mode AD would otherwise get a tangent of zeros."""
     if dispatch.is_in_forward_mode() and any(

@@ -74,7 +74,7 @@ def test_models(request, device, name, padded):
         ours(**inputs)
     names = [event.name for event in profile.events()]
     assert (
-        names.count("fusedops::_differentiable_attention") >= LAYERS and names.count("fusedops::_attention_plan") <= 3
+        names.count("fusedops::_flash_attention") >= LAYERS and names.count("fusedops::_attention_plan") <= 3
     )
 
 
@@ -200,3 +200,17 @@ def test_sparse_attention_by_blocks_is_refused(device):
 @pytest.mark.parametrize("architecture", ["deepseek_v32", "deepseek_v4", "bridgetower", "mpnet", "clip"])
 def test_models_that_work_on_their_masks(architecture):
     assert registered.run(architecture).status == "right"
+
+
+def test_inference_keeps_autocast_dropout_and_the_refusal_of_forward_mode():
+    q = torch.randn(1, 2, 9, 16)
+
+    def attend(q, **options):
+        return fusedops.hf.attention.attend(torch.nn.Module(), q, q, q, None, **options)[0]
+
+    with torch.no_grad():
+        assert not torch.equal(attend(q, dropout=0.5), attend(q, dropout=0.5))
+        with torch.autocast("cpu"):
+            assert attend(q).dtype == torch.bfloat16
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(attend, (q,), (q,))
