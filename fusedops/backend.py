@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fusedops import _native, patterns
+from fusedops.deferred import deferring_logits
 from fusedops.internals.inductor import CustomGraphPass, compile_fx, config, reset_cuda_graphs
 from fusedops.internals.patches import KernelScopes, edit_inductors_python, mend_transformers
 from fusedops.internals.tracing import compiled_code, graph_break_reasons, guard_floats_as_floats, is_resumption
@@ -72,7 +73,7 @@ class Compilation:
 
     def __init__(self, root: GraphModule, options: Options) -> None:
         self.root, self.options = root, options
-        self.key = f"{source_digest()} {options.families} {options.skip_padding}"
+        self.key = f"{source_digest()} {options.families} {options.skip_padding} {options.defers_logits}"
         self.report: Report | None = None
 
     def rewrite(self, graph: Graph) -> None:
@@ -157,6 +158,8 @@ class Backend(KernelScopes):
         compiled = run_inductor(settings)
         if steps.report and options.families:
             self._warn_once(module, steps.report, expects_a_model)
+        if steps.report and steps.report.deferrals:
+            compiled = deferring_logits(compiled, steps.report.deferrals)
         return refusing_changed_weights(compiled, inputs)
 
     def reset(self) -> None:

@@ -48,7 +48,8 @@ def compile_function(
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serials)}")
     mend_transformers()
     setting = partial(_compiling, code, name, varying)
-    return compile_under(setting, FunctionType(code, function.__globals__), _Backend(code, name, options, watcher))
+    own, ours = FunctionType(code, function.__globals__), _Backend(code, name, options, watcher)
+    return compile_under(setting, own, ours, lets_ddp_cut=not options.skip_padding)
 
 
 @contextmanager
@@ -88,13 +89,13 @@ class _Backend:
     reset = staticmethod(backend.reset)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        is_whole, options = compiled_code() is self.entry and not is_broken_off(module), self.options
+        is_whole = compiled_code() is self.entry and not is_broken_off(module)
+        options = replace(self.options, defers_logits=is_whole)
         if options.skip_padding and not is_whole:
             options = replace(options, skip_padding=False)
             warnings.warn(
                 f"fusedops computes the padding in {self.name}, despite skip_padding, because its graph is cut, and "
-                "what follows may read padded rows: fusedops.explain shows where; under DDP, set "
-                "torch._dynamo.config.optimize_ddp = False",
+                "what follows may read padded rows: fusedops.explain shows where",
                 stacklevel=1,
             )
         wrap = self.watcher(module, is_whole) if self.watcher else None

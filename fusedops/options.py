@@ -12,6 +12,7 @@ class Options:
     families: tuple[str, ...] = FAMILIES
     skip_padding: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)
+    defers_logits: bool = False  # `optimize` sets this, for a graph that is a whole forward
 
     @property
     def has_cuda_graphs(self) -> bool:

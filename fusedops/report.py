@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 FAMILIES = ("attention", "norm", "rotary", "linear")
 PADDING = "skip_padding"
 FAILURE = "the rewrite failed"
@@ -24,6 +26,19 @@ class NearMiss:
         return f"{self.reason}: {self.advice}" if self.advice else self.reason
 
 
+@dataclass(frozen=True)
+class Deferral:
+    """Logits in whose place a graph returns the head's input."""
+
+    results: tuple[int, ...]  # their places among the graph's results
+    weight: int  # its place among the graph's arguments
+    bias: int | None
+    product_type: torch.dtype
+    result_type: torch.dtype
+    scale: float
+    softcap: float
+
+
 @dataclass
 class Report:
     fused: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FAMILIES, 0))
@@ -33,6 +48,7 @@ class Report:
     graph_breaks: int = 0  # how many lines of source break the graph
     first_break: str = ""  # file:line
     too_small_to_pack: bool = False  # under skip_padding, a graph runs padded and then zeroes its padded outputs
+    deferrals: list[Deferral] = field(default_factory=list, repr=False)  # of one graph, under `optimize`
 
     def add(self, other: "Report") -> None:
         self.fused = {family: count + other.fused[family] for family, count in self.fused.items()}

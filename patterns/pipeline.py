@@ -25,6 +25,7 @@ from fusedops.patterns.graph.layout import refresh_aliases
 from fusedops.patterns.graph.nodes import aten, is_opaque
 from fusedops.patterns.linear import loss, patches, plain, with_norm, with_rotary
 from fusedops.patterns.linear import match as linear
+from fusedops.patterns.linear.deferral import defer_logits
 from fusedops.patterns.misses import near_miss
 from fusedops.patterns.norm import match as norm
 from fusedops.patterns.norm.joins import narrow_result
@@ -85,6 +86,9 @@ def run(copy: Retraced | Exported, options: Options) -> Report:
     for module in copy.modules:
         canonicalise(module.graph)
         report.add(_match(module, options))
+    if options.defers_logits and "linear" in options.families and isinstance(copy, Retraced):
+        report.deferrals = defer_logits(copy)
+        report.fused["linear"] += len(report.deferrals)
     if not any(report.fused.values()):  # the copy is dropped, so a join would leave only its guards
         return report
     for module in copy.modules:

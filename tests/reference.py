@@ -155,8 +155,9 @@ def experts(x, indices, weights, gate_up_weight, down_weight, gate_up_bias=None,
     return (rows * weights[..., None]).sum(1).to(x.dtype)
 
 
-def linear_cross_entropy(x, weight, target, bias=None, ignore_index=-100, reduction="mean"):
-    logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, len(weight))
+def linear_cross_entropy(x, weight, target, bias=None, ignore_index=-100, reduction="mean", scale=1.0, softcap=0.0):
+    logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32)).reshape(-1, len(weight)) * scale
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     loss = F.cross_entropy(logits, target.flatten(), ignore_index=ignore_index, reduction=reduction)
     return loss.view(target.shape) if reduction == "none" else loss
 

@@ -13,6 +13,11 @@ inline void loss_of_row(const LossProblem& problem, Index row) {
     for (int column = 0; column < problem.classes; column += kPiece) {
       const int count = lesser(kPiece, problem.classes - column);
       const float* values = floats_of(buffer, problem.logits, row, column, count);
+      for (int i = 0; problem.is_squeezed() && i < count; i += kLanes) {
+        const Floats scaled = load(values + i) * problem.scale;
+        store(buffer + i, problem.softcap == 0.f ? scaled : tanh(scaled / problem.softcap) * problem.softcap);
+      }
+      if (problem.is_squeezed()) values = buffer;
       for (int i = count; i % kLanes != 0; ++i) buffer[i] = -kInfinity;
       visit(values, column, count);
     }
@@ -39,9 +44,11 @@ inline void loss_of_row(const LossProblem& problem, Index row) {
   const float weight = problem.weights[row], share = chosen == chosen ? weight / sum : chosen;
   each_piece([&](const float* values, int column, int count) {
     for (int i = 0; i < count; i += kLanes) {
-      store(buffer + i, ignored ? Floats{} : exp2((load(values + i) - largest) * kLog2E) * share);
+      const Floats logits = load(values + i);
+      store(buffer + i, ignored ? Floats{} : exp2((logits - largest) * kLog2E) * share * problem.slope_at(logits));
     }
-    if (!ignored && target >= column && target < column + count) buffer[target - column] -= weight;
+    if (!ignored && target >= column && target < column + count)
+      buffer[target - column] -= weight * problem.slope_at(chosen);
     store_floats(problem.logits, row, column, buffer, count);
   });
 }

@@ -8,7 +8,7 @@ namespace fusedops::ops {
 namespace {
 
 Tensor run(const Call& call, Operand& logits, Index classes, Operand target, Index ignore_index, Operand weights,
-           bool only_log_sums) {
+           bool only_log_sums, double scale = 1.0, double softcap = 0.0) {
   call.require(logits.rank() == 2 && classes >= 1 && classes <= logits.size(1), "logits must be [rows, classes]");
   for (const auto& [operand, type] : {std::pair{&target, ScalarType::Long}, {&weights, ScalarType::Float}}) {
     call.require_on_device(*operand);
@@ -24,7 +24,9 @@ Tensor run(const Call& call, Operand& logits, Index classes, Operand target, Ind
                                logits.size(0),
                                ignore_index,
                                call.bounded(classes, "the number of classes"),
-                               only_log_sums};
+                               only_log_sums,
+                               float(scale),
+                               float(softcap)};
   if (!call.on_gpu()) {
     call.in_parallel(cpu::kernels().loss, problem, problem.rows, classes);
   } else if (problem.rows > 0) {
@@ -33,13 +35,14 @@ Tensor run(const Call& call, Operand& logits, Index classes, Operand target, Ind
   return losses;
 }
 
-Tensor loss(Tensor padded, int64_t classes, Tensor target, int64_t ignore_index, OptionalTensor weights) {
+Tensor loss(Tensor padded, int64_t classes, Tensor target, int64_t ignore_index, OptionalTensor weights, double scale,
+            double softcap) {
   Operand logits("logits", padded);
   const Call call("_linear_loss", logits);
   call.require(logits.rank() == 2 && padded.is_contiguous() &&
                    cuda::is_aligned(logits.data, logits.dtype, logits.size(1), cuda::kWidestAccess),
                "logits must be dense rows of whole 16 bytes");
-  return run(call, logits, classes, {"target", target}, ignore_index, {"weights", weights}, false);
+  return run(call, logits, classes, {"target", target}, ignore_index, {"weights", weights}, false, scale, softcap);
 }
 
 Tensor log_sums(Tensor input, Tensor target, int64_t ignore_index) {
@@ -58,7 +61,8 @@ void implement(Library library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // Each row's cross entropy. With `weights`, the logits become the gradient of the losses' weighted sum.
   library.def(
-      "_linear_loss(Tensor(a!) logits, int classes, Tensor target, int ignore_index, Tensor? weights) -> Tensor");
+      "_linear_loss(Tensor(a!) logits, int classes, Tensor target, int ignore_index, Tensor? weights, "
+      "float scale=1.0, float softcap=0.0) -> Tensor");
 
   // Each row's log-sum-exp as two terms, the largest logit and the rest. An ignored row is not read, and gives zeros.
   library.def("_linear_log_sums(Tensor logits, Tensor target, int ignore_index) -> Tensor");

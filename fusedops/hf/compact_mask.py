@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.internals.dispatch import tree_map_only
-from fusedops.internals.subclasses import Wrapper, was_written
+from fusedops.internals.subclasses import Wrapper, count_writes
 from fusedops.ops.attention.calls import PlanCall
 
 
@@ -69,7 +69,7 @@ class CompactMask(Wrapper):
 
 # Dynamo looks into no method of a tensor, so these are functions.
 def is_intact(mask: CompactMask) -> bool:
-    return mask.dense is None or not (torch.compiler.is_compiling() or was_written(mask))
+    return mask.dense is None or not (torch.compiler.is_compiling() or count_writes(mask) > 0)
 
 
 def band_of(mask: CompactMask) -> dict[str, int | None]:

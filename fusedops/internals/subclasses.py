@@ -18,6 +18,11 @@ class Wrapper(Tensor):
             return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
-def was_written(tensor: Tensor) -> bool:
-    """Itself, or through a view."""
-    return tensor._version > 0
+def count_writes(tensor: Tensor) -> int:
+    """To itself, or through a view."""
+    return tensor._version
+
+
+def refuse_raw_reads(tensor: Wrapper) -> None:
+    """An extension that takes its address in C++ then gets an error, and no null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)

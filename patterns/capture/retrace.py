@@ -78,6 +78,12 @@ class Retraced:
                 body = Retraced(getattr(self.module, name))
             yield body
 
+    def input_places(self) -> dict[Node, int]:
+        """Each placeholder's place among the arguments of Dynamo's graph."""
+        places = {node: place for place, node in enumerate(self.module.graph.find_nodes(op="placeholder"))}
+        pairs = zip(self.aten.graph.find_nodes(op="placeholder"), self.inputs, strict=True)
+        return {ours: places[theirs] for ours, theirs in pairs if theirs in places}
+
     def put_back(self) -> None:
         """Dynamo's own placeholders stay, since they carry which inputs are static for CUDA graphs."""
         for body in self.checkpoints:

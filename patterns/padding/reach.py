@@ -159,7 +159,9 @@ class Reach:
         emit, named, logits = self.edit.emit, arguments(loss), first(loss)
         classes = -1 if calls(loss, LinearLossCall.op) else 1
         if calls(loss, LinearLossCall.op):
-            LinearLossCall.of(loss).require_only("x", "weight", "target", "bias", "ignore_index", "reduction")
+            LinearLossCall.of(loss).require_only(
+                "x", "weight", "target", "bias", "ignore_index", "reduction", "scale", "softcap"
+            )
         expect(value(logits).dim() >= 2 and list(named.values()).count(logits) == 1)
         pick, target = self._pick(logits), named["target"]
         expect(not pick.varies_along(classes))

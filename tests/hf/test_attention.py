@@ -73,9 +73,7 @@ def test_models(request, device, name, padded):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ours(**inputs)
     names = [event.name for event in profile.events()]
-    assert (
-        names.count("fusedops::_flash_attention") >= LAYERS and names.count("fusedops::_attention_plan") <= 3
-    )
+    assert names.count("fusedops::_flash_attention") >= LAYERS and names.count("fusedops::_attention_plan") <= 3
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -45,6 +45,18 @@ def test_sizes(inputs, rows, classes):
     check(*inputs(rows, classes=classes, ignored=0.1)[:3], reduction="sum")
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("scale", "softcap"), [(0.3, 0.0), (-2.0, 0.0), (1.0, 1.5), (0.5, 30.0)])
+def test_a_scale_and_a_softcap(inputs, reduction, scale, softcap):
+    check(*inputs(3, 50), reduction=reduction, scale=scale, softcap=softcap)
+
+
+@pytest.mark.parametrize(("name", "number"), [("scale", torch.inf), ("softcap", -1.0), ("softcap", torch.nan)])
+def test_a_bad_scale_or_softcap_is_named(inputs, name, number):
+    with pytest.raises(ValueError, match=f"{name} is {number}, but must be finite"):
+        fusedops.linear_cross_entropy(*inputs(5), **{name: number})
+
+
 def test_a_class_may_be_the_ignored_one(inputs):
     check(*inputs(90, classes=5, ignored=0), ignore_index=2)
 

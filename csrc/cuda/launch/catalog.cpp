@@ -195,6 +195,7 @@ void add_row_backwards(Catalog& catalog, Dtype narrow) {
   catalog.push_back({column_sums_variant(), true});
   for (const Dtype dtype : {narrow, kFloat})
     catalog.push_back({loss_variant({rows(dtype), {}, {}, {}, 1, 0, 50000}), true});
+  catalog.push_back({loss_variant({rows(narrow), {}, {}, {}, 1, 0, 50000, false, 1.f, 30.f}), true});
 }
 
 void add_rotary(Catalog& catalog, Dtype narrow) {

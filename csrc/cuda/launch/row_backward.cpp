@@ -112,7 +112,10 @@ Variant loss_variant(const LossProblem& problem) {
   const Dtype dtype = problem.logits.dtype;
   int vector = kWidestAccess / size_of(dtype);
   while (!is_aligned(problem.logits, vector)) vector /= 2;
-  return {kLoss, problem.classes > 16384 ? 4 * kThreads : kThreads, 0, {{"kType", dtype}, {"kVector", vector}}};
+  return {kLoss,
+          problem.classes > 16384 ? 4 * kThreads : kThreads,
+          0,
+          {{"kType", dtype}, {"kVector", vector}, {"kSqueezed", problem.is_squeezed()}}};
 }
 
 void loss(const LossProblem& problem, const Stream& stream) {

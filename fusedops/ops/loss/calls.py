@@ -9,8 +9,8 @@ from fusedops.ops.traits import Lowering
 
 library.define(
     "_linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
-    "Tensor? row_weights=None, bool for_x=False, bool for_weight=False, bool for_bias=False) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? row_weights=None, bool for_x=False, bool for_weight=False, bool for_bias=False, "
+    "float scale=1.0, float softcap=0.0) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -20,6 +20,8 @@ class LossLayer(Call):
     bias: Operand | None = None
     target: Operand
     ignore_index: int = -100
+    scale: float = 1.0
+    softcap: float = 0.0
 
 
 class ChunkedLossCall(LossLayer, op="_linear_cross_entropy"):
@@ -48,6 +50,8 @@ class RowLossCall(Logits, op="_linear_loss"):
 
     classes: int
     weights: Operand | None = None
+    scale: float = 1.0
+    softcap: float = 0.0
 
     def fake(self) -> Tensor:
         return self.logits.new_empty(self.logits.shape[0], dtype=torch.float32)

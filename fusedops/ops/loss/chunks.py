@@ -1,5 +1,7 @@
 """The kernel of `_linear_cross_entropy`: the library's products around ours for the loss, a chunk of rows at a time."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,8 @@ def check(call: LossLayer) -> None:
     require(x.dtype in TYPE_NUMBERS, f"x is {x.dtype}, but must be float32, float16 or bfloat16")
     require(x.dim() >= 1, "x is a scalar, but needs an axis of inputs")
     require(weight.dim() == 2 and weight.shape[0] > 0, "weight must be [classes, inputs], with at least one class")
+    require(-math.inf < call.scale < math.inf, f"scale is {call.scale}, but must be finite")
+    require(0 <= call.softcap < math.inf, f"softcap is {call.softcap}, but must be finite and not negative")
     require_one_device("linear_cross_entropy", tensors.values())
     wanted = {
         "weight": (x.dtype, (weight.shape[0], x.shape[-1])),
@@ -73,7 +77,13 @@ def in_chunks(call: ChunkedLossCall) -> tuple[Tensor, ...]:
         torch.mm(part, weight.T, out=logits) if bias is None else torch.addmm(bias, part, weight.T, out=logits)
         weights = None if call.row_weights is None else call.row_weights[picked]
         losses[picked] = RowLossCall(
-            logits=padded, classes=classes, target=call.target[picked], ignore_index=call.ignore_index, weights=weights
+            logits=padded,
+            classes=classes,
+            target=call.target[picked],
+            ignore_index=call.ignore_index,
+            weights=weights,
+            scale=call.scale,
+            softcap=call.softcap,
         ).run()
         if call.for_x:
             dx[picked] = torch.mm(logits, weight, out=part.new_empty(part.shape))

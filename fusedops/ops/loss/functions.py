@@ -15,6 +15,8 @@ def linear_cross_entropy(
     *,
     ignore_index: int = -100,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    scale: float = 1.0,
+    softcap: float = 0.0,
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias).float(), target)`, without ever holding all the logits.
 
@@ -25,8 +27,10 @@ def linear_cross_entropy(
         bias: `[classes]`.
         ignore_index: Rows with this target have no loss, and are not computed.
         reduction: `"mean"` is over the rows that are not ignored. `"none"` gives a loss for each row.
+        scale: Multiplies the logits.
+        softcap: If not zero, each scaled logit `z` becomes `softcap * tanh(z / softcap)`.
 
     Returns:
         The loss, in fp32.
     """
-    return ops.linear_cross_entropy.default(x, weight, target, bias, ignore_index, reduction)
+    return ops.linear_cross_entropy.default(x, weight, target, bias, ignore_index, reduction, scale, softcap)

@@ -18,7 +18,7 @@ class LinearLossGradient(Gradient[ChunkedLossCall]):
     backward makes the logits again. So does fp16, whose gradients would vanish before a loss scale reached them.
     """
 
-    understands = (*LEARNED, "target", "ignore_index", "row_weights")
+    understands = (*LEARNED, "target", "ignore_index", "row_weights", "scale", "softcap")
 
     def _run_for_gradients(self, call: ChunkedLossCall) -> tuple[Tensor, Tensors]:
         losses, *gradients = call.replace(**{f"for_{name}": name in self.needs for name in LEARNED}).run()

@@ -13,7 +13,7 @@ from fusedops.ops.traits import lower_precision
 
 library.define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, int ignore_index=-100, "
-    "str reduction='mean') -> Tensor"
+    "str reduction='mean', float scale=1.0, float softcap=0.0) -> Tensor"
 )
 library.impl("linear_cross_entropy", lambda *args: LinearLossCall.bind(*args).compose(), "CompositeImplicitAutograd")
 
