@@ -95,7 +95,7 @@ class _Backend:
             options = replace(options, skip_padding=False)
             warnings.warn(
                 f"fusedops computes the padding in {self.name}, despite skip_padding, because its graph is cut, and "
-                "what follows may read padded rows: fusedops.explain shows where",
+                "what follows may read padded rows: fusedops.explain shows where; FSDP2 cuts it at every layer",
                 stacklevel=1,
             )
         wrap = self.watcher(module, is_whole) if self.watcher else None

@@ -26,7 +26,7 @@ class RewriteFailed(UserWarning):
 
 def rewrite(module: GraphModule, options: Options, keep: bool = True) -> Report:
     """Rewrites a graph of Dynamo's in place. It stays untouched if nothing is fused, or if `keep` is false."""
-    return _rewrite_copy(partial(Retraced, module), options, keep)
+    return _rewrite_copy(partial(Retraced, module, opens_blocks=options.skip_padding), options, keep)
 
 
 def rewrite_exported(program: ExportedProgram, options: Options) -> Report:

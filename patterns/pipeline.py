@@ -147,9 +147,11 @@ def _skip_padding(copy: Retraced | Exported, options: Options, report: Report) -
         require(
             not copy.is_broken_off,
             "it ends at a graph break, and what follows may read padded rows",
-            "fullgraph=True shows where; under DDP, set torch._dynamo.config.optimize_ddp = False",
+            "fullgraph=True shows where; under DDP, use fusedops.optimize; FSDP2 breaks it at every layer",
         )
-        require(not copy.checkpoints, "its layers are checkpointed", "turn gradient checkpointing off")
+        require(
+            not copy.checkpoints, "a checkpointed block holds a graph of its own, or DTensors", "turn checkpointing off"
+        )
         with Edit(Editor(graph)) as edit:
             report.packed = skip_padding(edit, graph, options.has_cuda_graphs)
         report.too_small_to_pack = not report.packed

@@ -1,5 +1,6 @@
 """Runs Dynamo's graph under `make_fx`, and copies over as they are the calls that tracing would lose."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any
@@ -10,9 +11,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, track_tensor_tree
 
-from fusedops.internals.dispatch import HigherOrderOperator, no_torch_function, tree_leaves
+from fusedops.internals.dispatch import HigherOrderOperator, no_torch_function, tree_leaves, tree_map_only
 from fusedops.internals.graphs import AUTOCAST_CALLS, FLEX_ATTENTION, end_of
 from fusedops.ops.sharding import has_shards
+from fusedops.patterns.capture.blocks import enter_block, leave_block
 from fusedops.patterns.capture.fast_paths import SPELLED_OUT
 from fusedops.patterns.capture.flex import SPELLED, spell_out
 from fusedops.patterns.capture.foreign import effect_of, has_foreign, transforms, writes
@@ -53,10 +55,11 @@ def _has_own_backward(node: Node) -> bool:
 
 
 class Recorder(Interpreter):
-    def __init__(self, module: GraphModule, inputs: dict[Node, Any]) -> None:
+    def __init__(self, module: GraphModule, inputs: dict[Node, Any], blocks: Mapping[Node, GraphModule]) -> None:
+        """`blocks` has the body of each checkpoint that is to be opened."""
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.inputs = inputs
+        self.inputs, self.blocks = inputs, blocks
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.copies: dict[Node, Node] = {}
         self.shards = Shards(self)
@@ -91,6 +94,8 @@ class Recorder(Interpreter):
         if n.op == "output" and has_foreign(examples):
             self.outputs = map_arg(n.args[0], self.copy_of)
             result = None
+        elif n in self.blocks:
+            result = self._record_block(n)
         elif n in self.transformed:
             modes["transformed"] = True
             result = self.carry_over(n, self.transformed[n])
@@ -115,8 +120,31 @@ class Recorder(Interpreter):
 
         while last.next is not end_of(self.tracer.graph):
             last = last.next
-            last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
+            if n not in self.blocks or "autocast" not in last.meta:  # a block's own nodes have theirs
+                last.meta |= {key: n.meta[key] for key in KEPT_META if key in n.meta} | modes
         return result
+
+    def _record_block(self, call: Node) -> Any:
+        graph, (attribute, *operands) = self.blocks[call].graph, call.args
+        self.tracer.graph.call_function(enter_block, (attribute.target,), call.kwargs)  # type: ignore[union-attr]
+        for inner, outer in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
+            self.env[inner] = self.map_nodes_to_values(outer, call)
+            self.copies.pop(inner, None)
+            if isinstance(outer, Node) and outer in self.copies:
+                self.copies[inner] = self.copies[outer]
+        for node in graph.nodes:
+            if node.op.startswith("call_"):
+                self.env[node] = self.run_node(node)
+        results = self.map_nodes_to_values(graph.output_node().args[0], call)
+        require(not has_foreign(results), "a checkpointed block returns a tensor subclass")
+        results = tree_map_only(Tensor, self._mark_edge, results)
+        self.tracer.graph.call_function(leave_block)
+        return results
+
+    def _mark_edge(self, result: Tensor) -> Tensor:
+        alias = torch.ops.aten.alias.default(result)
+        self.traced(alias).meta["edge"] = True
+        return alias
 
     def _record_flex(self, node: Node) -> Any:
         """It writes nothing, and its results are its own."""

@@ -18,28 +18,31 @@ from fusedops.internals.tracing import (
     tracing_under,
     unset_fake_temporarily,
 )
+from fusedops.patterns.capture.blocks import CHECKPOINT, can_open, close_blocks
 from fusedops.patterns.capture.foreign import has_foreign, is_wrapped, name_of, transforms
 from fusedops.patterns.capture.recorder import TRACED, Recorder, source, tensors_of
 from fusedops.patterns.capture.shards import example
 from fusedops.patterns.graph.nodes import trains
 from fusedops.refusal import require
 
-CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 # These act on a tensor's place in autograd's graph, which the rewrite does not keep.
 AUTOGRAD_CALLS = ("register_hook", "retain_grad", "requires_grad_", "backward", torch.autograd.grad)
 
 
 class Retraced:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, opens_blocks: bool = False) -> None:
         self.module = module
-        _require_plain(module.graph)
+        calls: Any = module.graph.find_nodes(op="call_function", target=CHECKPOINT) if opens_blocks else []
+        blocks = {call: body for call in calls if can_open(body := getattr(module, call.args[0].target))}
+        for each in (module, *blocks.values()):
+            _require_plain(each.graph)
         sources = [node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")]
         self.inputs = [node for node in sources if isinstance(example(node), TRACED) and not has_foreign(example(node))]
         values = [example(node) for node in self.inputs]
         recorders: list[Recorder] = []
 
         def run(*traced: Any) -> Any:
-            recorders.append(Recorder(module, dict(zip(self.inputs, traced, strict=True))))
+            recorders.append(Recorder(module, dict(zip(self.inputs, traced, strict=True)), blocks))
             return recorders[0].run()
 
         # The graph may switch gradients or autocast, and leave them so.
@@ -66,7 +69,7 @@ class Retraced:
         self.is_broken_off = is_broken_off(module)
 
     def _checkpoints(self) -> Iterator["Retraced"]:
-        """Each checkpointed block is rewritten by itself, so that nothing more is saved across its edge."""
+        """Each block that stays closed is rewritten by itself, so that nothing more is saved across its edge."""
         calls = self.aten.graph.find_nodes(op="call_function", target=CHECKPOINT)
         names = {node.name: node.target for node in self.module.graph.find_nodes(op="get_attr")}
         for name, call in {names[call.args[0].args[0]]: call for call in calls}.items():
@@ -104,6 +107,7 @@ class Retraced:
             node.meta.pop("mutation_region_id", None)
             if "val" in node.meta:
                 node.meta.setdefault("example_value", node.meta["val"])
+        close_blocks(self.module)
 
     def _spell_out_constants(self) -> None:
         """Tracing turns `torch.tensor(...)` into an attribute, whose values Inductor's cache key would not cover."""

@@ -54,7 +54,7 @@ def canonicalise(graph: Graph) -> None:
     for node in list(graph.nodes):
         _name_the_type(node)
         _name_the_shape(node, holders)
-        if _changes_nothing(node) and not cuts_gradient(node):
+        if _changes_nothing(node) and not cuts_gradient(node) and "edge" not in node.meta:
             _bypass(node)
     _merge_repeats(graph)
     erase_unused(graph)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fusedops.internals.dispatch import foreach_copy
+from fusedops.patterns.capture.blocks import enter_block, leave_block
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import aten, first, narrows, value
 
@@ -48,6 +49,8 @@ def group_weight_casts(edit: Edit, graph: Graph) -> None:
 
     groups: dict[Any, list[list[Node]]] = defaultdict(lambda: [[]])
     for cast in graph.nodes:
+        for own in groups.values() if cast.target in (enter_block, leave_block) else ():
+            own.append([])  # a cast that is made in another block would be saved
         if narrows(cast) and _is_trained(first(cast)):
             own = groups[value(cast).device, value(cast).dtype]
             if sum(value(each).numel() for each in (*own[-1], cast)) > GROUP_ELEMENTS:
