@@ -14,6 +14,7 @@ from fusedops.patterns.graph.layout import evaluate, same_layout
 from fusedops.patterns.graph.nodes import (
     CASTS,
     FLOATS,
+    SPLITS,
     arguments,
     aten,
     calls,
@@ -95,7 +96,7 @@ def _merge_repeats(graph: Graph) -> None:
     for node in list(graph.nodes):
         written = is_written(node, *node.all_input_nodes)
         if (
-            is_tensor(node)
+            (is_tensor(node) or calls(node, *SPLITS))
             and is_pure(node)
             and not has_dropout(node)
             and not written

@@ -19,6 +19,7 @@ aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 RESHAPES = (aten.view, aten.reshape, UNSAFE_VIEW, aten.flatten, aten.unflatten)
 CASTS = (aten.to, TO_COPY, aten.type_as)
+SPLITS = (aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
 PERMUTATIONS = (aten.permute, aten.transpose, aten.swapaxes, aten.swapdims, aten.t, aten.mT, aten.numpy_T)
 
 # The keys in a node's `meta` that say where it came from, and under which modes it runs.

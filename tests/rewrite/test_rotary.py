@@ -92,12 +92,13 @@ def test_near_misses(inputs, reason, function):
     "function",
     [
         lambda q, k, cos, sin: q * cos + torch.cat((-q[..., :8], q[..., 8:]), -1) * sin,
-        lambda q, k, cos, sin: q * cos + torch.cat((q[..., 8:], -q[..., :8]), -1) * sin,
         lambda q, k, cos, sin: q * cos + torch.cat((-q[..., 4:], q[..., :4]), -1) * sin,
         lambda q, k, cos, sin: q * cos + torch.cat((-q[:, :, 8:], q[:, :, :8]), 2) * sin,
         lambda q, k, cos, sin: q * cos + torch.cat((-q[..., 1::2], q[..., ::2]), -1) * sin,
         lambda q, k, cos, sin: q * cos + torch.stack((-q[..., 8:], q[..., :8]), -1).flatten(-2) * sin,
-        lambda q, k, cos, sin: q * cos - torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
+        lambda q, k, cos, sin: torch.add(q * cos, torch.cat((-q[..., 8:], q[..., :8]), -1) * sin, alpha=2),
+        lambda q, k, cos, sin: q * cos + q.roll(8, -2) * sin,
+        lambda q, k, cos, sin: q * cos + q.flip(-1) * sin,
         lambda q, k, cos, sin: q.mT * cos + torch.cat((-q[..., 8:], q[..., :8]), -1) * sin,
     ],
 )
