@@ -41,23 +41,32 @@ def is_optimizing() -> bool:
 
 
 def compile_function(
-    function: Any, name: str, options: Options, varying: str = "", watcher: Watcher | None = None
+    function: Any,
+    name: str,
+    options: Options,
+    varying: str = "",
+    watcher: Watcher | None = None,
+    prepare: Callable[[], None] = lambda: None,
 ) -> Compiled:
-    """Sizes and integers are dynamic from the first call on where Dynamo's name for them matches `varying`."""
+    """Sizes and integers are dynamic from the first call on where Dynamo's name for them matches `varying`.
+
+    `prepare` runs before each compile. Dynamo keeps it for good, so it must not hold the model.
+    """
     # Dynamo files graphs, their limit and the sizes that it has seen under the code and its name. Ours share none.
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serials)}")
     mend_transformers()
-    setting = partial(_compiling, code, name, varying)
+    setting = partial(_compiling, code, name, varying, prepare)
     own, ours = FunctionType(code, function.__globals__), _Backend(code, name, options, watcher)
     return compile_under(setting, own, ours, lets_ddp_cut=not options.skip_padding)
 
 
 @contextmanager
-def _compiling(entry: CodeType, name: str, sources: str, code: CodeType) -> Iterator[None]:
+def _compiling(entry: CodeType, name: str, sources: str, prepare: Callable[[], None], code: CodeType) -> Iterator[None]:
     """`dynamic=True` would also make a symbol of each float in the model, and trace it all twice to undo that.
 
     So it is kept for the frames that a graph break leaves, whose arguments have other names.
     """
+    prepare()
     with (
         compiler_config.patch(dynamic_sources=sources if code is entry else ""),
         shape_config.patch(use_duck_shape=False),

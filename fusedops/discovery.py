@@ -60,7 +60,15 @@ def find(thing: Any, caller: str) -> dict[nn.Module, bool]:
     for top in tops:
         if _has_forward(top):
             found[top] = len(tops) > 1 or _is_diffusion_pipeline(thing)
+            if (backbone := _backbone(top)) in found:
+                found[backbone] = found[top]
     return found
+
+
+def _backbone(top: Any) -> Any:
+    """Of a language model. A trainer with a head of its own calls it directly, and that head reads each token alone."""
+    model = top.get_base_model() if _is_a(top, "peft.peft_model", "PeftModel") else top
+    return model.base_model if generates(model) and _is_model(model) and not model.config.is_encoder_decoder else None
 
 
 def _inner_parts(module: nn.Module, is_called: bool = False) -> Iterator[nn.Module]:

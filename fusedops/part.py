@@ -4,23 +4,24 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
 
 from fusedops.compiler import compile_function
 from fusedops.decoding.decoder import Decoder
+from fusedops.input_gradients import make_hooks_traceable
 from fusedops.internals.dispatch import is_inside_torch_func, is_view
-from fusedops.internals.huggingface import UNHOOKED_FORWARD
+from fusedops.internals.huggingface import OWN_HEAD, UNHOOKED_FORWARD
 from fusedops.internals.modules import REPLICATE
 from fusedops.options import Options
 
 ARGUMENTS = r"L\['(kw)?args'\]"
 
-_is_generating = ContextVar("is_generating", default=False)
+_feeds_another = ContextVar("feeds_another", default=False)  # inside `generate`, or inside another part
 
 
 def _forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,7 +61,7 @@ class Part:
         self.is_active = False
         del self._all[id(self.module)]
         self.uninstall_from(vars(self.module))
-        for cached in ("forward", "forward_in_generate", "decoder"):
+        for cached in ("forward", "feeding_forward", "decoder"):
             vars(self).pop(cached, None)
 
     def uninstall_from(self, attributes: dict[str, Any]) -> None:
@@ -73,12 +74,16 @@ class Part:
 
     @cached_property
     def forward(self) -> Callable[..., Any]:
-        return compile_function(_forward, self.name, self.options, ARGUMENTS)
+        return self._compile(self.options)
 
     @cached_property
-    def forward_in_generate(self) -> Callable[..., Any]:
+    def feeding_forward(self) -> Callable[..., Any]:
         options = self.options.for_a_feeder()
-        return self.forward if options == self.options else compile_function(_forward, self.name, options, ARGUMENTS)
+        return self.forward if options == self.options else self._compile(options)
+
+    def _compile(self, options: Options) -> Callable[..., Any]:
+        module: Any = ref(self.module)
+        return compile_function(_forward, self.name, options, ARGUMENTS, prepare=lambda: make_hooks_traceable(module()))
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -116,19 +121,17 @@ class Forward(Override):
         # Inside another part, or the user's own compile, it is traced with the rest.
         if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced():
             return self.plain(*args, **kwargs)
+        if kwargs.get(OWN_HEAD):  # that head stays eager, and the backbone is a part of its own
+            return self.plain(*args, **kwargs)
         args, kwargs = tuple(map(_on_its_own, args)), {name: _on_its_own(each) for name, each in kwargs.items()}
-        return (part.forward_in_generate if _is_generating.get() else part.forward)(self.plain, args, kwargs)
+        return _feeding(part.feeding_forward if _feeds_another.get() else part.forward, self.plain, args, kwargs)
 
 
 class Generate(Override):
     """What a forward returns here feeds the next one."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        token = _is_generating.set(True)
-        try:
-            return self.plain(*args, **kwargs)
-        finally:
-            _is_generating.reset(token)
+        return _feeding(partial(self.plain, *args, **kwargs))
 
 
 class GetState(Override):
@@ -147,6 +150,14 @@ class Replicate(Override):
         replica = self.plain()
         self.part.uninstall_from(vars(replica))
         return replica
+
+
+def _feeding(function: Callable[..., Any], *args: Any) -> Any:
+    token = _feeds_another.set(True)
+    try:
+        return function(*args)
+    finally:
+        _feeds_another.reset(token)
 
 
 def _on_its_own(argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""transformers, from 5.17 to 5.27, and accelerate."""
+"""transformers, from 5.17 to 5.27, accelerate and TRL."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 UNHOOKED_FORWARD = "_old_forward"  # where accelerate keeps a module's forward while its hook stands in
+OWN_HEAD = "fused_lm_head"  # the keyword by which TRL has a forward call the backbone, and then a head of its own
 
 
 def compile_on_every_device(compile_config: Any) -> None:
@@ -59,3 +60,9 @@ def pad_token(generation_config: Any) -> Tensor | None:
 def decoding_mode(model: Any) -> AbstractContextManager[object]:
     """On a GPU, 5.17 runs experts in another way while it decodes."""
     return getattr(model, "_optimize_model_for_decode", nullcontext)()
+
+
+def is_input_gradient_hook(hook: Any) -> bool:
+    """That of `enable_input_require_grads`, or peft's stand-in for it."""
+    library, name = (getattr(hook, each, None) or "" for each in ("__module__", "__name__"))
+    return library.startswith(("transformers.", "peft.")) and name.startswith("make_inputs_require_grad")

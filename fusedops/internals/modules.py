@@ -20,3 +20,8 @@ def forward_hooks(model: nn.Module) -> Iterator[Callable[..., Any]]:
 
 def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
+
+
+def own_forward_hooks(module: Any) -> dict[int, Any]:
+    """By their handles' numbers."""
+    return module._forward_hooks

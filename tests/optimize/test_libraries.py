@@ -1,13 +1,17 @@
 """Pipelines, sentence-transformers, diffusers and models with towers."""
 
 import copy
+import functools
+import types
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 import fusedops
 from tests.rewrite.models import LAYERS, WIDE, batch
+from tests.training.harness import assert_trains_like_eager, labelled, step
 
 TEXTS = ["What a fine film.", "A dull, overlong mess, from its first minute to its last.", "Fine.", "Go and see it."]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -104,3 +108,33 @@ def test_a_diffusion_pipeline(device, reports):
     torch.testing.assert_close([paint(2), paint(3)], expected, atol=1e-3, rtol=1e-3)
     again = [2 * LAYERS] * (torch.__version__ < "2.13")  # there the denoiser's `repeat_interleave` fixes the batch
     assert attentions(reports) == [LAYERS, 2 * LAYERS, 1, *again] and not any(report.packed for report in reports)
+
+
+def with_a_head_of_its_own(model):
+    """As TRL's trainers patch a model."""
+    original = model.forward
+
+    @functools.wraps(type(model).forward)
+    def forward(self, *args, fused_lm_head=False, labels=None, **kwargs):
+        if not fused_lm_head:
+            return original(*args, labels=labels, **kwargs)
+        assert not torch.compiler.is_compiling()
+        hidden, shown = self.base_model(*args, **kwargs).last_hidden_state[:, :-1], labels[:, 1:] != -100
+        return torch.nn.functional.cross_entropy(self.lm_head(hidden[shown]), labels[:, 1:][shown])
+
+    model.forward = types.MethodType(forward, model)
+
+
+@pytest.mark.parametrize(("adapted", "patched_first"), [(False, False), (True, False), (False, True)])
+def test_a_trainers_own_head_stays_and_the_backbone_is_packed(device, reports, adapted, patched_first):
+    eager, inputs = labelled("llama", device, sizes={"num_hidden_layers": 1})
+    if adapted:
+        eager = peft.get_peft_model(eager, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model = copy.deepcopy(eager)
+    if patched_first:
+        with_a_head_of_its_own(model)
+    fusedops.optimize(model, skip_padding=True)
+    if not patched_first:
+        with_a_head_of_its_own(model.get_base_model() if adapted else model)
+    assert_trains_like_eager(step(model, model, inputs | {"fused_lm_head": True}), eager, inputs)
+    assert [report.packed for report in reports] == [1]

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,6 +78,24 @@ def test_the_backward_has_the_forwards_dropout(device):
     assert losses[0] - losses[1] == pytest.approx(2e-3, rel=0.01)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_whose_frozen_embedding_gets_a_hook(device, reports, reentrant):
+    eager, inputs = labelled("llama", device)
+    eager = peft.get_peft_model(eager, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
+    model = fusedops.optimize(copy.deepcopy(eager), skip_padding=True)
+    for each in (model, eager):  # as Trainer does, after `optimize`
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with without_inductor():
+        assert_trains_like_eager(step(model, model, inputs), eager, inputs)
+    assert [(report.packed, len(report.deferrals), report.skipped) for report in reports] == [(LAYERS, 1, [])]
+
+    embed = fusedops.restore(model).get_input_embeddings()
+    assert_trains_like_eager(step(model, model, inputs), eager, inputs)
+    assert embed(inputs["input_ids"]).is_leaf and embed(inputs["input_ids"]).requires_grad
+    model.disable_input_require_grads()
+    assert not embed(inputs["input_ids"]).requires_grad
+
+
 def layer(x, weight, real, finish=lambda y: y):
     q = F.linear(x, weight).unflatten(-1, (2, 16)).transpose(1, 2)
     return finish(x + F.scaled_dot_product_attention(q, q, q, real[:, None, None]).transpose(1, 2).flatten(2))
@@ -90,7 +109,11 @@ BLOCKS = {
     "plain": (layer, {}, ""),
     "a policy": (layer, {"context_fn": partial(create_selective_checkpoint_contexts, keep_products)}, ""),
     "it mixes tokens": (partial(layer, finish=lambda y: y.cumsum(1)), {}, "may read padded rows"),
-    "a graph of its own": (partial(layer, finish=partial(checkpoint, torch.sin, use_reentrant=False)), {}, "holds a graph of its own"),
+    "a graph of its own": (
+        partial(layer, finish=partial(checkpoint, torch.sin, use_reentrant=False)),
+        {},
+        "holds a graph of its own",
+    ),
 }
 
 
