@@ -144,4 +144,4 @@ def _axes_of(move: Node) -> list[int]:
         return [axis for axis, source in enumerate(permutation(move)) if axis != source]
     named = arguments(move)
     axes = named.get("dim", named.get("dims"))
-    return [axes] if isinstance(axes, int) else list(expect(axes))
+    return [axes] if isinstance(axes, int) else list(axes or range(value(move).dim()))  # with none, `roll` takes all

@@ -180,6 +180,7 @@ OTHERS = {
     "changed between the writes": (changed_between_the_writes, UNKNOWN),
     "through an integer": (lambda x, cos, sin: x * cos + x.roll(8, -1).int().to(x.dtype) * sin, UNKNOWN),
     "heads exchanged too": (lambda x, cos, sin: x * cos + x.roll([8, 1], [-1, -2]) * sin, UNKNOWN),
+    "rolled as one row": (lambda x, cos, sin: x * cos + x.roll(8) * sin, UNKNOWN),
     "pairs of tokens": (lambda x, cos, sin: x * cos + exchanged(x.mT).mT * sin, UNKNOWN),
     "to halves": (to_halves, "writes them half a head apart"),
 }
