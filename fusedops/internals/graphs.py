@@ -6,7 +6,8 @@ from torch.fx import Graph, Node
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
 TO_COPY = torch.ops.aten._to_copy
-INNER_SOFTMAXES = (torch.ops.aten._softmax, torch.ops.aten._safe_softmax)
+SAFE_SOFTMAX = torch.ops.aten._safe_softmax  # a row of -inf gives zeros
+INNER_SOFTMAXES = (torch.ops.aten._softmax, SAFE_SOFTMAX)
 FOREACH_ADD = torch.ops.aten._foreach_add_
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd

@@ -1,11 +1,13 @@
 """Softmax attention, built in or written out, with its masks and its repeated K and V heads."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fusedops.internals.graphs import SAFE_SOFTMAX
 from fusedops.ops.attention.calls import DifferentiableAttentionCall
 from fusedops.patterns.attention.emit import attend
 from fusedops.patterns.attention.products import PRODUCTS, Factor, Product
@@ -123,6 +125,9 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     scores.scale = (scores.scale or 0.0) * q_factor * k_factor
     scores.dropout = dropout_rate(dropouts[0]["p"]) if dropouts else 0.0
     scores.sinks = sink.by_head(edit) if sink else None
+    if calls(softmax, SAFE_SOFTMAX):
+        expect(sink is None)
+        scores.empty_row = 0.0
     dtype = value(y).dtype
     narrow = dtype == value(path[0]).dtype or dtype == value(q).dtype == value(k).dtype
     require(narrow, "its q and k have a wider type than its values")
@@ -159,6 +164,11 @@ def _is_returned(node: Node) -> bool:
 def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
     """Gives a function that reshapes an operand from [batch * heads] to [batch, heads], where a graph uses both."""
     shapes = [value(step).shape for step in steps]
+    usual = shapes[0]
+    if len(usual) == 4 and len(shapes[-1]) == 4 and any(len(shape) == 5 for shape in shapes):
+        fits = (same_shape(shape[-3:], usual[-3:]) and len(shape) in (4, 5) for shape in shapes)
+        require(all(fits), "its scores are regrouped in more than one way")
+        return partial(_without_windows, edit)
     widest = max(shapes, key=len)
     mixed = {len(shape) for shape in shapes} == {3, 4}
     alike = all(same_shape(shape, widest) or (mixed and len(shape) == 3) for shape in shapes)
@@ -173,8 +183,20 @@ def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
     return regrouped
 
 
+def _without_windows(edit: Edit, operand: Any, step: Node) -> Any:
+    """For a step that sees the batch as [images, windows], to give each window its own mask."""
+    if value(step).dim() == 4 or not is_tensor(operand) or value(operand).dim() <= 3:
+        return operand
+    sizes = edit.shape(value(step).shape[:2])
+    require(-1 not in sizes, "its number of windows cannot be worked out from the graph's inputs")
+    return edit.emit_once(
+        aten.flatten.using_ints, edit.emit_once(aten.expand.default, operand, [*sizes, -1, -1, -1]), 0, 1
+    )
+
+
 PATTERNS = {
     aten.scaled_dot_product_attention.default: fuse_builtin,
     aten.softmax.int: fuse_written_out,
+    SAFE_SOFTMAX.default: fuse_written_out,
     DifferentiableAttentionCall.overload: fuse_registered,
 }

@@ -122,6 +122,8 @@ class Scores:
                 biases += [step.kept] if step.kept else []
             else:
                 biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
+        while len(biases) > 2 and same_shape(value(biases[-2]).shape, value(biases[-1]).shape):
+            biases[-2:] = [self.edit.emit_once(aten.add.Tensor, *map(self._wide, biases[-2:]))]
         require(len(biases) <= 2, "it adds more than two tensors to the scores")
         if self._sinks_outweigh_fills():
             self.empty_row = 0.0

@@ -33,8 +33,14 @@ from fusedops.refusal import require
 
 OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
-    for name in ("add", "sub", "mul", "div", "relu", "gelu", "silu", "tanh", "sigmoid", "masked_fill", "tril", "triu")
-} | {getattr(aten, f"{name}_"): getattr(aten, name) for name in ("clamp", "scatter", "index_put", "index_copy")}
+    for names in (
+        ("add", "sub", "mul", "div", "addcmul", "neg", "square", "pow", "sqrt", "rsqrt", "clamp"),
+        ("relu", "gelu", "silu", "tanh", "sigmoid"),
+        ("masked_fill", "tril", "triu", "scatter", "index_put", "index_copy"),
+    )
+    for name in names
+}
+RENAMED = {aten.pow_.Scalar: aten.pow.Tensor_Scalar, aten.pow_.Tensor: aten.pow.Tensor_Tensor}
 SHAPED_AS: dict[Any, Any] = {
     getattr(aten, f"{name}_as").default: getattr(aten, name).default for name in ("view", "reshape", "expand")
 }
@@ -120,7 +126,7 @@ def _undo_private_writes(graph: Graph) -> None:
         earlier = [alias for storage in storages(node) for alias in sharing[storage] if alias < node]
         if any(alias.op != "call_function" or any(user > node for user in alias.users) for alias in earlier):
             continue
-        target = getattr(OUT_OF_PLACE[packet(node)], str(node.target).rpartition(".")[2])
+        target = RENAMED.get(node.target) or getattr(OUT_OF_PLACE[packet(node)], str(node.target).rpartition(".")[2])
         result = evaluate(target, node.args, node.kwargs)
         if not same_layout(result, value(node)):
             continue
