@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,9 @@ WIDTHS = {
     r"rotary_dim|qk_rope_head_dim|qk_nope_head_dim": 8,
     r"v_head_dim|qk_head_dim|kv_lora_rank|q_lora_rank": 16,
     r"num_(local_)?experts|n_routed_experts|moe_num_experts": 4,
-    r"num_experts_per_tok|moe_k|moe_topk": 2,
+    r"num_experts_per_tok(en)?|moe_k|moe_topk": 2,
+    r"vocab_size_per_layer_input": 100,
+    r"hidden_size_per_layer_input": 8,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"sliding_window|local_attention": 8,
     r"max_source_positions": 32,
@@ -32,6 +34,8 @@ WIDTHS = {
     r"mamba_(d_head|head_dim|d_state)|state_size|chunk_size|mamba_chunk_size": 16,
 }
 OFTEN_UNSET = "num_key_value_heads|head_dim|moe_num_experts|n_routed_experts|num_experts_per_tok"
+
+UNSET = {"vocab_size": 100, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 
 
 def _shrunk(config: Any, rules: dict[str, int]) -> Any:
@@ -52,7 +56,32 @@ def _shrunk(config: Any, rules: dict[str, int]) -> Any:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if rules is not DEPTHS:
         _fit_rotary_sections(defaults, settings)
+        _fit_related_settings(defaults, settings)
     return type(config)(**settings)
+
+
+def _fit_related_settings(defaults: dict[str, Any], settings: dict[str, Any]) -> None:
+    if (
+        "qk_rope_head_dim" in settings
+        and "head_dim" in settings
+        and defaults["head_dim"] == defaults["qk_rope_head_dim"]
+    ):
+        settings["head_dim"] = settings["qk_rope_head_dim"]
+    if "attn_layer_period" in defaults:
+        settings |= {"attn_layer_period": 2, "attn_layer_offset": 1}
+    if "attn_layer_indices" in defaults:
+        settings["attn_layer_indices"] = [1]
+    if "attention_types" in defaults:
+        settings["attention_types"] = [[["global", "local"], 1]]
+    if "mamba_d_ssm" in defaults:
+        settings["mamba_d_ssm"] = settings["mamba_n_heads"] * settings["mamba_d_head"]
+    if "num_kv_shared_layers" in defaults:
+        settings["num_kv_shared_layers"] = 0
+    if "num_heads" in settings and "expand" in defaults and "head_dim" in settings:
+        settings |= {"num_heads": settings["hidden_size"] * defaults["expand"] // settings["head_dim"], "n_groups": 1}
+    for name, size in UNSET.items():
+        if name in defaults and defaults[name] is None:
+            settings[name] = size
 
 
 def _fit_rotary_sections(defaults: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -110,7 +139,34 @@ def input_sets(model: Any) -> Iterator[dict[str, Tensor]]:
     ]
     signals = [signal for signal in signals if signal.keys() <= wanted.keys()]
     decoder = {"decoder_input_ids": torch.randint(3, 20, (BATCH, 9))}
-    for guess in [*(text | signal for signal in signals if "input_ids" in wanted), text, *signals]:
+    short = {name: x[:, :12] for name, x in text.items()}
+    paired = [words | signal for words in (text, short) for signal in signals if "input_ids" in wanted]
+    for guess in [*paired, text, *signals, *_other_inputs(config, wanted, text)]:
         inputs = {name: x for name, x in (guess | decoder).items() if name in wanted}
         if inputs.keys() - {"attention_mask", *decoder}:
             yield inputs
+
+
+def _other_inputs(config: Any, wanted: Container[str], text: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Images that come as rows of patches, layouts, and time series."""
+    side, channels = _setting(config, "patch_size", 16), _setting(config, "in_channels num_channels", 3)
+    if isinstance(side, int):
+        width = channels * side * side
+        if "grid_thw" in wanted:  # two images, of 4 by 4 and 4 by 2 patches
+            frames = _setting(config, "temporal_patch_size", 1)
+            for patches in torch.randn(24, frames * width), torch.randn(24, channels, side, side):
+                grid = torch.tensor([[1, 4, 4], [1, 4, 2]])
+                yield {"hidden_states": patches, "pixel_values": patches, "grid_thw": grid}
+        if "spatial_shapes" in wanted:
+            shapes, shown = torch.tensor([[4, 6], [4, 4]]), torch.arange(24) < torch.tensor([[24], [16]])
+            images = {"pixel_values": torch.randn(BATCH, 24, width), "spatial_shapes": shapes}
+            yield text | images | {"pixel_attention_mask": shown.long()}
+        if "pixel_position_ids" in wanted:
+            places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(BATCH, -1, -1)
+            yield {"pixel_values": torch.randn(BATCH, 36, width), "pixel_position_ids": places}
+    if "bbox" in wanted:
+        yield text | {"bbox": torch.rand(BATCH, LENGTH, 4)}
+    if "past_values" in wanted:
+        length = _setting(config, "context_length", 32)
+        yield {"past_values": torch.randn(BATCH, length, _setting(config, "num_input_channels", 1))}
+        yield {"past_values": torch.randn(BATCH, length)}

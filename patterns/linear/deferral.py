@@ -1,4 +1,4 @@
-"""A loss whose logits the graph also returns. It returns their input instead, and they are made if someone reads them."""
+"""A loss whose logits the graph also returns. It returns their input instead, and only a reader makes them."""
 
 from torch.fx import Node
 

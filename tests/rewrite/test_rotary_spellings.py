@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from diffusers.models.embeddings import apply_rotary_emb
 
 from tests.accuracy import assert_accurate, gradients, widen
 from tests.rewrite.harness import Rewritten, check, wide
@@ -124,6 +123,8 @@ def test_gradients_reach_x_and_the_tables(inputs, name):
 
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_diffusers(inputs, axis):
+    apply_rotary_emb = pytest.importorskip("diffusers.models.embeddings").apply_rotary_emb
+
     def rotate(x, cos, sin):
         return apply_rotary_emb(x, (cos[:, 0], sin[:, 0]), use_real_unbind_dim=axis, sequence_dim=1)
 
