@@ -1,7 +1,7 @@
 """Logits that are computed only if something reads them."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, wraps
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ STALE = (
 
 
 def deferring_logits(compiled: Callable[..., Any], deferrals: Sequence[Deferral]) -> Callable[..., Any]:
-    @wraps(compiled)
+    """`run` takes none of the attributes of `compiled`, by one of which torch 2.10 would look through it."""
+
     def run(*args: Any) -> Any:
         results = list(compiled(*args))
         for head in deferrals:

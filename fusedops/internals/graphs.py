@@ -5,6 +5,7 @@ from torch.autograd.grad_mode import _enter_inference_mode
 from torch.fx import Graph, Node
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
+CONJUGATES = (torch.ops.aten.conj, torch.ops.aten._conj)
 TO_COPY = torch.ops.aten._to_copy
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax  # a row of -inf gives zeros
 INNER_SOFTMAXES = (torch.ops.aten._softmax, SAFE_SOFTMAX)

@@ -32,7 +32,7 @@ def refusing_changed_weights(compiled: Callable[..., Any], inputs: Sequence[Any]
     weights_in, dtype_of = itemgetter(*weights, weights[0]), attrgetter("dtype")  # of one index it would give no tuple
     dtypes = list(map(dtype_of, weights_in(inputs)))
 
-    @wraps(compiled)
+    @wraps(compiled, updated=())  # by one of its attributes torch 2.10 would look through this
     def checked(*args: Any) -> Any:
         if list(map(dtype_of, weights_in(args))) != dtypes or any(args[i].requires_grad for i in frozen):
             raise RuntimeError(MESSAGE)

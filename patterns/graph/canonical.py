@@ -40,7 +40,7 @@ OUT_OF_PLACE = {
     )
     for name in names
 }
-RENAMED = {aten.pow_.Scalar: aten.pow.Tensor_Scalar, aten.pow_.Tensor: aten.pow.Tensor_Tensor}
+RENAMED: dict[Any, Any] = {aten.pow_.Scalar: aten.pow.Tensor_Scalar, aten.pow_.Tensor: aten.pow.Tensor_Tensor}
 SHAPED_AS: dict[Any, Any] = {
     getattr(aten, f"{name}_as").default: getattr(aten, name).default for name in ("view", "reshape", "expand")
 }

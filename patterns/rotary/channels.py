@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from fusedops.internals.graphs import CONJUGATES
 from fusedops.ops.library import native
 from fusedops.patterns.graph.nodes import (
     CASTS,
@@ -33,7 +34,7 @@ from fusedops.refusal import expect
 
 MOST_CHANNELS = 16 * native.MAX_HEAD_SIZE  # a head may be cut from a joint projection
 ALONG_AXES = (aten.slice, aten.narrow, aten.select, aten.flip, aten.roll, aten.cat, aten.stack, *PERMUTATIONS)
-COMPLEX = (aten.view_as_complex, aten.view_as_real, aten.real, aten.imag, aten.complex, aten.conj)
+COMPLEX = (aten.view_as_complex, aten.view_as_real, aten.real, aten.imag, aten.complex, *CONJUGATES)
 
 
 class Channel(NamedTuple):
@@ -115,7 +116,7 @@ def sources(node: Node, tail: int) -> list[Channel]:
     channels = channels_of(x, own_tail)
     if calls(node, aten.real, aten.imag) and value(x).is_complex():
         return channels[calls(node, aten.imag) :: 2]
-    if calls(node, aten.conj) and value(x).is_complex():
+    if calls(node, *CONJUGATES) and value(x).is_complex():
         return [each.times(-1 if each.index % 2 else 1) for each in channels]
     return [each.times(-1) for each in channels] if _negation(node) else channels
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
+from fusedops.internals.graphs import CONJUGATES
 from fusedops.patterns.graph.edit import Edit
-from fusedops.patterns.graph.nodes import aten, number_of, same_shape, value
+from fusedops.patterns.graph.nodes import aten, calls, first, number_of, same_shape, value
 from fusedops.patterns.rotary.algebra import Turn
 from fusedops.patterns.rotary.channels import Channel
 from fusedops.refusal import require
@@ -63,17 +64,25 @@ def _pieces(entries: Entries) -> list[list[Channel]]:
 
 
 def _gathered(edit: Edit, entries: Entries) -> Node:
-    pieces = _pieces(entries)
+    pieces = _pieces(list(map(_before_conj, entries)))
     require(len(pieces) <= 2 * MOST_PIECES, "its tables' entries lie in no regular order")
     slices = [_sliced(edit, piece) for piece in pieces]
     _require_alike(slices)
     return slices[0] if len(slices) == 1 else edit.emit_once(aten.cat.default, slices, -1)
 
 
+def _before_conj(entry: Channel) -> Channel:
+    """`conj` only sets a flag, and Inductor may drop the copy that would apply it."""
+    if calls(entry.node, *CONJUGATES) and value(entry.node).is_complex():
+        entry = entry._replace(node=first(entry.node)).times(-1 if entry.index % 2 else 1)
+    require(not value(entry.node).is_conj(), "its table is a view of a conjugate", "call conj() last")
+    return entry
+
+
 def _sliced(edit: Edit, piece: Entries) -> Node:
     once, (table, tail, start, sign) = edit.emit_once, piece[0]
     if value(table).is_complex():
-        table, tail = once(aten.view_as_real.default, once(aten.resolve_conj.default, table)), tail + 1
+        table, tail = once(aten.view_as_real.default, table), tail + 1
     if tail != 1:
         table = once(aten.flatten.using_ints, table, -tail) if tail else once(aten.unsqueeze.default, table, -1)
     if len(piece) < number_of(value(table).shape[-1]):

@@ -326,7 +326,7 @@ def test_a_weight_that_changed_in_place_never_meets_the_old_graph(monkeypatch, c
     if weight_guards.IS_NEEDED:
         [(graph, inputs)] = graphs
         with pytest.raises(RuntimeError, match=r"has changed since this model was compiled.*compiler\.reset"):
-            graph(*inputs)
+            torch.compiler.disable(graph)(*inputs)  # as Dynamo calls it
         torch.compiler.reset()
     torch.testing.assert_close(compiled(ids), model(ids))
     assert compiled(ids).requires_grad == model(ids).requires_grad

@@ -170,6 +170,11 @@ def changed_between_the_writes(x, cos, sin):
     return out, even
 
 
+def view_of_a_conjugate(x, cos, _):
+    table = torch.view_as_complex(pairs(cos)).conj()[None]
+    return torch.view_as_real(torch.view_as_complex(pairs(x)) * table).flatten(3)
+
+
 def to_halves(x, cos, sin):
     a, b, cos, sin = x[..., ::2], x[..., 1::2], halves(cos), halves(sin)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
@@ -183,6 +188,7 @@ OTHERS = {
     "heads exchanged too": (lambda x, cos, sin: x * cos + x.roll([8, 1], [-1, -2]) * sin, UNKNOWN),
     "rolled as one row": (lambda x, cos, sin: x * cos + x.roll(8) * sin, UNKNOWN),
     "pairs of tokens": (lambda x, cos, sin: x * cos + exchanged(x.mT).mT * sin, UNKNOWN),
+    "a view of a conjugate": (view_of_a_conjugate, "a view of a conjugate"),
     "to halves": (to_halves, "writes them half a head apart"),
 }
 
