@@ -51,6 +51,7 @@ SETTINGS = {
     "fusedops-freezing": Setting("fusedops", freezing=True),
     "fusedops-loss-only": Setting("fusedops", loss_only=True),
     "fusedops-optimize": Setting("fusedops", optimize=True),
+    "fusedops-optimize-skip-padding": Setting("fusedops", skip_padding=True, optimize=True),
     "fusedops-reduce-overhead": Setting("fusedops", "reduce-overhead"),
     "fusedops-skip-padding": Setting("fusedops", skip_padding=True),
     "onnxruntime": Setting(runtime=runtimes.onnxruntime_step),
@@ -177,8 +178,10 @@ def make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str
     how |= {"dynamic": True} if workload.job == "stream" else {}
     function = (lambda **inputs: [model(**inputs).loss]) if setting.loss_only else model
     run: Any = function
-    if setting.backend:
-        run = fusedops.optimize(model) if setting.optimize else torch.compile(function, backend=setting.backend, **how)
+    if setting.optimize:
+        run = fusedops.optimize(model, skip_padding=setting.skip_padding)
+    elif setting.backend:
+        run = torch.compile(function, backend=setting.backend, **how)
     if workload.job == "encode":
         return torch.no_grad()(lambda: run(**inputs)[0])
     if workload.job == "stream":
@@ -186,7 +189,9 @@ def make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str
 
     def train() -> Any:
         model.zero_grad()
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=workload.dtype == torch.float32):
+        with torch.autocast(
+            model.device.type, torch.bfloat16, enabled=workload.dtype == torch.float32 or workload.lora
+        ):
             loss = run(**inputs)[0]
         loss.backward()
         return loss.detach()

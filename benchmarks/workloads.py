@@ -107,6 +107,8 @@ class Workload:
     cache_length: int | None = None  # of a static cache, if it is not to fit the request
     samples: bool = False  # with top-k and top-p, in place of a greedy search
     documents: bool = False  # each row holds several, which `position_ids` tell apart
+    lora: bool = False  # fp32 adapters of rank 16 on every linear, which train under bf16 autocast
+    checkpointed: bool = False
     settings: tuple[str, ...] = USUAL  # with the fastest stock one among them
 
     def model(self, device: torch.device, attention: str | None = None) -> Any:
@@ -116,6 +118,14 @@ class Workload:
         torch.manual_seed(0)
         with device:
             model = self.head.from_config(config, dtype=self.dtype, attn_implementation=attention)
+        if self.lora:
+            import peft  # only these rows need it
+
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+            )
+        if self.checkpointed:
+            model.gradient_checkpointing_enable()
         return model.train(self.job == "train")
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
@@ -160,6 +170,12 @@ def decoding_on_cpu(config: Callable[[], Any], batch: int) -> Workload:
     return replace(decoding(config, batch), length=128, dtype=torch.float32, settings=settings)
 
 
+def lora(config: Callable[[], Any], batch: int, length: int, checkpointed: bool = False) -> Workload:
+    settings = ("inductor", "flex", "fusedops-optimize", "fusedops-optimize-skip-padding")
+    trained = Workload(config, batch, length, True, "train", hf.AutoModelForCausalLM, settings=settings)
+    return replace(trained, lora=True, checkpointed=checkpointed)
+
+
 def on_cpu(
     config: Callable[[], Any], batch: int, length: int, settings: tuple[str, ...], ragged: bool = False
 ) -> Workload:
@@ -198,11 +214,18 @@ GPU = {
         hf.BertConfig, 32, 512, True, "train", hf.AutoModelForMaskedLM, torch.float32, settings=SKIPPING
     ),
     "train-llama1b-4x2048": Workload(
-        llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, settings=(*DECODER, "fusedops-loss-only")
+        llama_1b,
+        4,
+        2048,
+        job="train",
+        head=hf.AutoModelForCausalLM,
+        settings=(*DECODER, "fusedops-loss-only", "fusedops-optimize"),
     ),
     "train-llama1b-4x2048-documents": Workload(
         llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True, settings=DECODER
     ),
+    "train-lora-llama1b-8x1024-ragged": lora(llama_1b, 8, 1024),
+    "train-lora-llama1b-8x1024-ragged-checkpointed": lora(llama_1b, 8, 1024, checkpointed=True),
 }
 # The other families, each at a usual width. Those of several billion parameters are cut to 8 layers.
 FAMILIES = {

@@ -13,6 +13,7 @@ import transformers as hf
 import fusedops
 from benchmarks import chart, contender, gradients, kernels, models, workloads
 from benchmarks.result import Result, describe
+from sweep.decoding import without_inductor
 
 CPU = torch.device("cpu")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 20000}
@@ -70,6 +71,18 @@ def test_one_wrong_gradient_is_named(name, architecture, parameter, factor):
     fault = gradients.fault(check()["gradient_errors"], eager)
     assert fault is None if factor == 1 else parameter.replace(".1.", ".*.") in fault
     assert model.training
+
+
+def test_the_lora_row_trains_packed_and_passes_its_check(reports):
+    workload, errors = tiny("train-lora-llama1b-8x1024-ragged-checkpointed", "llama"), {}
+    for setting in ("eager", "fusedops-optimize-skip-padding"):
+        model, inputs = workload.model(CPU), workload.inputs(CPU)
+        with without_inductor():
+            step = contender.make_step(workload, contender.SETTINGS[setting], model, inputs)
+            errors[setting] = contender.check_training(step, model, inputs)["gradient_errors"]
+    assert errors["eager"] and all("lora_" in kind for kind in errors["eager"])
+    assert gradients.fault(errors[setting], errors["eager"]) is None
+    assert [report.packed for report in reports] == [1]
 
 
 @pytest.mark.slow
