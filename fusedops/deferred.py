@@ -83,11 +83,8 @@ class _Recipe:
             raise RuntimeError(STALE.format("input"))
         for name, before in self.checksums.items():
             now: Any = self.layer[name]
-            is_there = now.untyped_storage().nbytes() > 0 and (now.device, now.itemsize) == (
-                before.device,
-                before.itemsize,
-            )
-            if not (is_there and torch.equal(_checksum(now), before)):
+            is_alike = (now.device, now.itemsize) == (before.device, before.itemsize)
+            if not (is_alike and now.untyped_storage().nbytes() and torch.equal(_checksum(now), before)):
                 raise RuntimeError(STALE.format(name))
         return _logits(self.head, self.x, *self.layer.values())
 
