@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 
 from torch.fx import Graph, Node
 
-from fusedops.patterns.graph.nodes import CASTS, PERMUTATIONS, RESHAPES, aten, calls, hint, is_tensor, value
+from fusedops.patterns.graph.nodes import CASTS, PERMUTATIONS, RESHAPES, aten, calls, first, hint, is_tensor, value
 from fusedops.refusal import Refusal
 
 REACH = 16  # steps from a product back to what it rotates
@@ -19,7 +19,10 @@ def unfused_rotary(graph: Graph, reported: Container[Node]) -> Iterator[Refusal]
     """A near miss for each tensor whose channels are mixed with each other by tables."""
     rotated: set[Node] = set()
     for node in graph.nodes:
-        if calls(node, aten.add, aten.sub) and all(calls(term, aten.mul) for term in node.args):
+        if calls(node, aten.mul) and any(calls(_before_reshapes(x), aten.view_as_complex) for x in node.args):
+            if not any(step in reported for step in _onwards(node)):
+                yield Refusal("it turns pairs by a complex product, in a spelling that we do not recognise", at=node)
+        elif calls(node, aten.add, aten.sub) and all(calls(term, aten.mul) for term in node.args):
             left, right = (_moved_from(term) for term in node.args)  # type: ignore[arg-type]
             common = left & right
             crosses = any(calls(step, *CHANNEL_MOVES, operator.getitem) for step in left ^ right)
@@ -29,11 +32,17 @@ def unfused_rotary(graph: Graph, reported: Container[Node]) -> Iterator[Refusal]
                     yield Refusal("it turns pairs of channels in a spelling that we do not recognise", at=node)
 
 
+def _before_reshapes(argument: object) -> object:
+    while calls(argument, *RESHAPES, *PERMUTATIONS):
+        argument = first(argument)
+    return argument
+
+
 def _onwards(node: Node, depth: int = 4) -> Iterator[Node]:
-    """The nodes at which a rotation with this sum in it could end."""
+    """The nodes at which a rotation with this node in it could end."""
     yield node
     for user in node.users if depth else ():
-        if calls(user, *MOVES):
+        if calls(user, *MOVES, aten.view_as_real):
             yield from _onwards(user, depth - 1)
 
 

@@ -59,11 +59,18 @@ def test_one_expert_with_every_token(layer, rows):
     assert not d_up[:4].any() and not d_down[5].any()
 
 
-@pytest.mark.slow_unless("bf16")
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize(
     ("tokens", "experts", "width", "inner"), [(3000, 40, 520, 392), (9000, 1024, 32, 16), (16, 64, 1032, 776)]
 )
 def test_more_work_than_sms(layer, tokens, experts, width, inner):
+    check_gradients("experts", **layer(tokens, 8, experts, width, inner))
+
+
+@pytest.mark.slow_unless("fp32")
+@pytest.mark.parametrize(("tokens", "experts", "width", "inner"), [(700, 12, 136, 72), (2000, 256, 32, 16)])
+def test_many_tokens_and_many_experts(layer, tokens, experts, width, inner):
     check_gradients("experts", **layer(tokens, 8, experts, width, inner))
 
 

@@ -78,6 +78,25 @@ def backwards(x, cos, sin):
 
 
 @pytest.mark.parametrize("rotate", [as_complex, stacked_pairs, unbound, matrices, strided_writes, backwards])
+def test_rotary_that_is_fused_is_no_near_miss(rotate):
+    report = fusedops.explain(rotate, torch.randn(2, 2, 6, 16), *torch.randn(2, 6, 8))
+    assert report.fused["rotary"] == 1 and not report.skipped, str(report)
+
+
+def left_complex(x, cos, sin):
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.complex(cos, sin)
+
+
+def mirrored(x, cos, sin):
+    return x * cos.repeat(1, 2) + x.flip(-1) * sin.repeat(1, 2)
+
+
+def to_halves(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+@pytest.mark.parametrize("rotate", [left_complex, mirrored, to_halves])
 def test_rotary_that_is_not_fused(rotate):
     [miss] = fusedops.explain(rotate, torch.randn(2, 2, 6, 16), *torch.randn(2, 6, 8)).skipped
     assert miss.family == "rotary" and miss.source in lines_of(rotate), miss

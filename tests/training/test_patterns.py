@@ -187,7 +187,9 @@ LOSSES = {
     "smoothed": (lambda y, t: F.cross_entropy(y.flatten(0, 1), t.flatten(), label_smoothing=0.1), "smoothing", 0),
     "classes on another axis": (lambda y, t: F.cross_entropy(y.mT, t), None, 0),
     "some classes": (lambda y, t: F.cross_entropy(y.flatten(0, 1)[:, :2050], t.flatten()), None, 0),
-    "scaled": (lambda y, t: F.cross_entropy(y.flatten(0, 1) / 2, t.flatten()), None, 0),
+    "scaled": (lambda y, t: F.cross_entropy(y.flatten(0, 1) / 2, t.flatten()), None, 1),
+    "capped": (lambda y, t: F.cross_entropy(3 * (y.flatten(0, 1) / 3).tanh(), t.flatten()), None, 1),
+    "a reciprocal": (lambda y, t: F.cross_entropy(2 / (9 + y.flatten(0, 1)), t.flatten()), None, 0),
 }
 
 
