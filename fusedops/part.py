@@ -119,9 +119,8 @@ class Forward(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         part = self.part
         # Inside another part, or the user's own compile, it is traced with the rest.
-        if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced():
-            return self.plain(*args, **kwargs)
-        if kwargs.get(OWN_HEAD):  # that head stays eager, and the backbone is a part of its own
+        # With a trainer's own head, that stays eager, and the backbone is a part by itself.
+        if torch.compiler.is_dynamo_compiling() or not part.is_active or _is_traced() or kwargs.get(OWN_HEAD):
             return self.plain(*args, **kwargs)
         args, kwargs = tuple(map(_on_its_own, args)), {name: _on_its_own(each) for name, each in kwargs.items()}
         return _feeding(part.feeding_forward if _feeds_another.get() else part.forward, self.plain, args, kwargs)

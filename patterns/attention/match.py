@@ -162,7 +162,7 @@ def _is_returned(node: Node) -> bool:
 
 
 def _regrouper(edit: Edit, steps: list[Node]) -> Callable[[Any, Node], Any]:
-    """Gives a function that reshapes an operand from [batch * heads] to [batch, heads], where a graph uses both."""
+    """Gives a function that brings an operand to [batch, heads], from [batch * heads] or [images, windows, heads]."""
     shapes = [value(step).shape for step in steps]
     usual = shapes[0]
     if len(usual) == 4 and len(shapes[-1]) == 4 and any(len(shape) == 5 for shape in shapes):

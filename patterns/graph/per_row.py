@@ -15,6 +15,7 @@ from fusedops.patterns.graph.nodes import (
     CASTS,
     PERMUTATIONS,
     RESHAPES,
+    SPLITS,
     arguments,
     aten,
     calls,
@@ -43,7 +44,7 @@ ROW_WISE = {
     aten.layer_norm: ("input",),
     aten.rms_norm: ("input",),
 }
-PIECES = (aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind)
+PIECES = (aten.slice, aten.narrow, aten.select, *SPLITS)
 # Ops that touch only the axes in their `dim` argument, and may add or drop those.
 ALONG_DIM = (
     *PIECES,

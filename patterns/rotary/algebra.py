@@ -142,7 +142,8 @@ def _readings(sums: Sums) -> Iterator[dict[Node, int]]:
         shape = value(factor.node).shape
         return math.prod(map(hint, shape[: len(shape) - factor.tail]))
 
-    sizes = {term.product: list(map(rows, term.factors)) for term in {t.product: t for s in sums for t in s}.values()}
+    factors = {term.product: term.factors for terms in sums for term in terms}  # one channel's stand for all
+    sizes = {product: list(map(rows, both)) for product, both in factors.items()}
     choices = ([side for side in (0, 1) if both[side] == max(both)] for both in sizes.values())
     for sides in itertools.islice(itertools.product(*choices), MOST_READINGS):
         yield dict(zip(sizes, sides, strict=True))

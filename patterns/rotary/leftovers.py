@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 from torch.fx import Graph, Node
 
 from fusedops.patterns.graph.nodes import CASTS, PERMUTATIONS, RESHAPES, aten, calls, first, hint, is_tensor, value
+from fusedops.patterns.graph.per_row import PIECES
 from fusedops.refusal import Refusal
 
 REACH = 16  # steps from a product back to what it rotates
-CUTS = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
-CHANNEL_MOVES = (*CUTS, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.matmul)
+CHANNEL_MOVES = (*PIECES, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.matmul)
 LAYOUTS = (*RESHAPES, *PERMUTATIONS, aten.squeeze, aten.unsqueeze, aten.contiguous, aten.clone)
 MOVES = (*CHANNEL_MOVES, *CASTS, *LAYOUTS, aten.cat, aten.stack, aten.neg, operator.getitem)
 

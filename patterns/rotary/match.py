@@ -45,7 +45,8 @@ def fuse_rotary(edit: Edit, end: Node) -> None:
     partner = _partner(end, own)
     rotations = [partner, own] if partner else [own]
     edit.move_to(max(own.turn.products | partner.turn.products) if partner else own.y)
-    cos, sin = emit_tables(edit, own.turn)
+    per_channel = is_per_channel(own.turn)
+    cos, sin = emit_tables(edit, own.turn, per_channel)
     card_of(cos)
     both = RotaryCall(
         q=rotations[0].x,
@@ -53,7 +54,7 @@ def fuse_rotary(edit: Edit, end: Node) -> None:
         cos=cos,
         sin=sin,
         interleaved=own.turn.interleaved,
-        per_channel=is_per_channel(own.turn),
+        per_channel=per_channel,
         q_dtype=TYPE_NUMBERS.index(value(rotations[0].y).dtype),
         k_dtype=TYPE_NUMBERS.index(value(own.y).dtype),
     ).emit(edit)
@@ -88,7 +89,8 @@ def _partner(end: Node, own: Rotation) -> Rotation | None:
 def _rotation_at(end: Node) -> Rotation:
     turn = turn_at(end)
     # Tables that come round again are those of several heads, whose rotation ended before they were merged.
-    expect(not repeats_entries(turn) or len(set(turn.cos)) <= 2)
+    repeats = repeats_entries(turn)
+    expect(not repeats or len(set(turn.cos)) <= 2)
     x, y = turn.x, end
     while is_recast(x) and value(first(x)).dtype in FLOATS and _widens(x):
         x = first(x)
@@ -99,7 +101,7 @@ def _rotation_at(end: Node) -> Rotation:
     for operand in (x, y):
         card_of(operand)
     require(value(x).dim() <= 4, "it has more than four axes")
-    require(not repeats_entries(turn), "its tables are broadcast over the channels")
+    require(not repeats, "its tables are broadcast over the channels")
     require(same_shape(value(y).shape, value(x).shape), "its tables are larger than the tensor that they rotate")
     return Rotation(x, y, turn)
 

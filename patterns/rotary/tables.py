@@ -26,8 +26,8 @@ def repeats_entries(turn: Turn) -> bool:
     return any(len(set(side)) < len(side) for side in sides)
 
 
-def emit_tables(edit: Edit, turn: Turn) -> tuple[Node, Node]:
-    cos, sin = (_table(edit, each, turn.interleaved, is_per_channel(turn)) for each in (turn.cos, turn.sin))
+def emit_tables(edit: Edit, turn: Turn, per_channel: bool) -> tuple[Node, Node]:
+    cos, sin = (_table(edit, each, turn.interleaved, per_channel) for each in (turn.cos, turn.sin))
     _require_alike([cos, sin])
     while value(cos).dim() < value(turn.x).dim():
         cos, sin = (edit.emit(aten.unsqueeze.default, table, 0) for table in (cos, sin))
