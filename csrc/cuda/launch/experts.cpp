@@ -50,9 +50,12 @@ Tile tile_for(const GroupedProduct& problem, const Card& card) {
   return card.has_wgmma() && has_whole_runs(problem) ? Tile{128, 256, kBoxColumns, 0} : Tile{128, 128, 32, 3};
 }
 
+// Only weights, which come by TMA, can be shared.
+int cluster_for(const GroupedProduct& problem) { return problem.is_gradient() ? 1 : 2; }
+
 Variant variant_for(const GroupedProduct& problem, Tile tile) {
   Variant variant = tile.is_hoppers()
-                        ? Variant(kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {})
+                        ? Variant(kHopper, 3 * kWarpgroupSize, kHopperSharedBytes, {{"kCluster", cluster_for(problem)}})
                         : Variant(kAmpere, kWarpgroupSize,
                                   tile.stages * (tile.rows + tile.columns) * tile.depth * size_of(problem.y.dtype),
                                   {{"kTileK", tile.depth},
@@ -142,7 +145,8 @@ void grouped_products(std::initializer_list<GroupedProduct> problems, const Stre
       return variants;
     };
     if (tile.is_hoppers()) {
-      stream.launch(variant_for(problem, tile), std::min<Index>(tiles, card.sms),
+      const Index cluster = cluster_for(problem);
+      stream.launch(variant_for(problem, tile), std::min(ceil_div(tiles, cluster), card.sms / cluster) * cluster,
                     HopperGroupedParams{map_weights(problem, stream), params}, relatives);
     } else {
       stream.launch(variant_for(problem, tile), tiles, params, relatives);

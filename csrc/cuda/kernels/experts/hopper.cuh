@@ -2,9 +2,13 @@
 //
 // TMA cannot gather, so the producer's threads copy the pairs' rows into its swizzled boxes, and only weights come by
 // TMA. Each consumer takes 64 of a tile's rows. Smaller tiles in ping-pong hide the epilogue, but move too many bytes.
+//
+// Even these tiles wait for L2. So two blocks take adjacent tiles in step, and where those lie one above the other each
+// loads half of the weights for both.
 #pragma once
 
 #include "experts/scatter.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -14,6 +18,7 @@ namespace fusedops {
 
 constexpr int kConsumers = 2, kWarpgroupWarps = kWarpgroupSize / kWarpSize;
 static_assert(Config::kTileM == kConsumers * kWgmmaRows);
+constexpr int kCluster = Config::kCluster;
 constexpr int kTileDepth = kBoxColumns, kBoxBytes = kBoxColumns * kBoxRowBytes;
 constexpr int kLeftBoxes = Config::kTileM / kBoxColumns, kRightBoxes = Config::kTileN / kBoxColumns;
 
@@ -31,13 +36,20 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-// Calls visit(work) for each tile that falls to this block.
+FUSEDOPS_INLINE int rank() { return blockIdx.x % kCluster; }
+
+// Calls visit(work) for each tile that falls to this block. Past the last tile it keeps in step with its neighbour, on
+// that one's tile with no rows.
 template <class Visit>
 FUSEDOPS_INLINE void each_tile(const GroupedParams& params, Visit visit) {
   Group group = Work::group_of(params, blockIdx.x);
-  for (u32 index = blockIdx.x; uniform(group.expert) >= 0; index += gridDim.x) {
-    const Work work(
-        params, {uniform(group.expert), uniform(group.first), uniform(group.pairs), uniform(group.first_tile)}, index);
+  for (u32 index = blockIdx.x;; index += gridDim.x) {
+    const bool is_spare = uniform(group.expert) < 0;
+    if (is_spare && rank() > 0) group = Work::group_of(params, index - 1);
+    if (uniform(group.expert) < 0) return;
+    Work work(params, {uniform(group.expert), uniform(group.first), uniform(group.pairs), uniform(group.first_tile)},
+              index - is_spare);
+    if (is_spare) work.pairs = work.row = 0;
     group = Work::group_of(params, index + gridDim.x);
     visit(work);
   }
@@ -103,12 +115,18 @@ class Producer {
     for (int box = 0; box < kRightBoxes; ++box)
       bytes += work.column(problem_, box * kBoxColumns).available > 0 ? kBoxBytes : 0;
     Barrier& done = shared_.pipeline.expect(at_, bytes);
+    const bool shares = kCluster > 1 && (rank() == 0 ? work.has_tile_below : work.row > 0);
 #pragma unroll
     for (int box = 0; box < kRightBoxes; ++box) {
       const auto [column, available] = work.column(problem_, box * kBoxColumns);
       if (available <= 0) continue;
-      tma_load(shared_address(stage.right) + box * kBoxBytes, weights_, done, Config::kTransposed ? column : depth,
-               Config::kTransposed ? depth : column, work.expert, 0);
+      const u32 destination = shared_address(stage.right) + box * kBoxBytes;
+      const int fast = Config::kTransposed ? column : depth, slow = Config::kTransposed ? depth : column;
+      if (!shares) {
+        tma_load(destination, weights_, done, fast, slow, work.expert, 0);
+      } else if (box % kCluster == rank()) {
+        tma_multicast<kCluster>(destination, weights_, done, fast, slow, work.expert, 0);
+      }
     }
   }
 
@@ -165,7 +183,7 @@ class Consumer {
   FUSEDOPS_INLINE Consumer(const GroupedParams& params, Shared& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  // A tile that is at most half full costs half the products.
+  // A tile that is at most half full, either way, costs half the products.
   FUSEDOPS_INLINE void run() {
     each_tile(params_, [&](const Work& work) {
       const int steps = ceil_div(work.depth(params_.problem), kTileDepth);
@@ -174,7 +192,11 @@ class Consumer {
       Sums sums;
       start_from_bias(sums, params_.problem, work);
       pin(sums);
-      multiply(sums, steps);
+      if (!kInHalves && work.column(params_.problem, Config::kTileN / 2).available <= 0) {
+        multiply(reinterpret_cast<Fragment<Config::kTileN / 2>&>(sums), steps);
+      } else {
+        multiply(sums, steps);
+      }
       pin(sums);
       scatter.finish(sums);
     });
@@ -183,7 +205,8 @@ class Consumer {
  private:
   FUSEDOPS_INLINE int index() const { return warp_ / kWarpgroupWarps; }
 
-  FUSEDOPS_INLINE void multiply(Sums& sums, int steps) {
+  template <int kCount>
+  FUSEDOPS_INLINE void multiply(float (&sums)[kCount], int steps) {
     constexpr bool kRightByDepth = Config::kGradient || Config::kTransposed;
     Cursor<kStages> previous;
     for (int step = 0; step < steps; ++step) {
@@ -201,18 +224,18 @@ class Consumer {
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (step > 0) shared_.pipeline.release(previous);
+      if (step > 0) shared_.pipeline.release<kCluster>(previous);
       previous = at_;
       at_.advance();
     }
     wgmma_wait<0>();
-    if (steps > 0) shared_.pipeline.release(previous);
+    if (steps > 0) shared_.pipeline.release<kCluster>(previous);
   }
 
   FUSEDOPS_INLINE void stand_by(int steps) {
     for (int step = 0; step < steps; ++step, at_.advance()) {
       shared_.pipeline.wait_until_full(at_);
-      shared_.pipeline.release(at_);
+      shared_.pipeline.release<kCluster>(at_);
     }
   }
 
@@ -222,15 +245,19 @@ class Consumer {
   Cursor<kStages> at_;
 };
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
+extern "C" __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(Config::kThreads, 1)
     fusedops_experts_hopper(const __grid_constant__ HopperGroupedParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kConsumers * kWarpgroupWarps, kWarpgroupSize + !Config::kGradient);
+    shared.pipeline.init(kCluster * kConsumers * kWarpgroupWarps, kWarpgroupSize + !Config::kGradient);
     fence_barrier_init();
     if constexpr (!Config::kGradient) prefetch_map(params.weights);
   }
-  __syncthreads();
+  if constexpr (kCluster > 1) {
+    cluster_sync();
+  } else {
+    __syncthreads();
+  }
   wait_for_previous_kernel();
 
   const int warp = uniform(threadIdx.x / kWarpSize);
@@ -241,6 +268,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     grow_registers<224>();
     Consumer(params.common, shared, warp - kWarpgroupWarps).run();
   }
+
+  // A block must outlive its neighbour's last arrivals on its barriers.
+  if constexpr (kCluster > 1) cluster_sync();
 }
 
 }  // namespace fusedops

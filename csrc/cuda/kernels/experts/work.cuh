@@ -20,8 +20,9 @@ FUSEDOPS_INLINE const int* row_list(const GroupedParams& params, const PairRows&
 struct Work {
   int expert;
   int first, pairs;  // its stretch of the sorted list: the tile's rows, or a gradient's depth
-  int row;           // of a gradient
+  int row;           // within its group, or of a gradient
   int tile;          // along the columns
+  bool has_tile_below;
 
   // Apart from `Work` itself, so that this load can start a tile ahead.
   FUSEDOPS_INLINE static Group group_of(const GroupedParams& params, u32 index) {
@@ -35,6 +36,7 @@ struct Work {
     const u32 height = Config::kGradient ? params.down : ceil_div(group.pairs, Config::kTileM);
     row = within % height * Config::kTileM;
     tile = within / height;
+    has_tile_below = within % height + 1 < height;
     first = Config::kGradient ? group.first : group.first + row;
     pairs = Config::kGradient ? group.pairs : min(group.pairs - row, Config::kTileM);
   }

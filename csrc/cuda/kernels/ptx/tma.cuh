@@ -54,6 +54,16 @@ FUSEDOPS_INLINE void tma_multicast(u32 destination, const TensorMap& map, Barrie
       : "memory");
 }
 
+template <int kBlocks>
+FUSEDOPS_INLINE void tma_multicast(u32 destination, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
+  constexpr unsigned short kReceivers = (1 << kBlocks) - 1;
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
+      "l"(&map), "r"(done.address()), "r"(x), "r"(y), "r"(z), "r"(w), "h"(kReceivers)
+      : "memory");
+}
+
 FUSEDOPS_INLINE void tma_store(const TensorMap& map, u32 source, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;" ::"l"(
