@@ -51,12 +51,15 @@ void describe_scores(Variant& variant, const AttentionProblem& problem, Attentio
   const Strided* biases = problem.biases;
   const bool in_pairs = has_bias(problem) && !transposed && !problem.is_packed() && problem.keys % 2 == 0 &&
                         is_aligned(biases[0], 2) && is_aligned(biases[1], 2);
+  constexpr int kFewChannels = 8;  // fp32 then takes refined products: see split.cuh
+  const bool has_few_channels = lesser(problem.head_dim, problem.value_dim) <= kFewChannels;
   describe_hook(variant, problem, dims);
   variant.add({{"kTileQ", tile.queries},
                {"kTileK", tile.keys},
                {"kTransposed", transposed},
                {"kScalesFirst", scales_first(problem)},
                {"kBiasInPairs", in_pairs},
+               {"kFewChannels", has_few_channels && problem.q.dtype == Dtype::kFloat32},
                {"kDropout", problem.dropout.is_on()}});
 }
 

@@ -87,7 +87,7 @@ template <>
 struct Products<Dtype::kFloat32> {
   template <int kOne, class Queries, class Keys>
   FUSEDOPS_INLINE static void score(Scores (&scores)[kOne], Queries q, Keys k) {
-    SplitSum sums[Config::kTileK / 8];
+    SplitSum<Config::kFewChannels> sums[Config::kTileK / 8];
 #pragma unroll
     for (int chunk = 0; chunk < Queries::kChunks; chunk += 2) {
       u32 bits[4];
@@ -114,7 +114,7 @@ struct Products<Dtype::kFloat32> {
     for (int i = 0; i < Config::kTileK / 2; ++i) a[i / 4].set(i % 2 * 2 + half_of(i), weights[0][i]);
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kCount / kChunkChannels; chunk += 2) {
-      SplitSum sum;
+      SplitSum<Config::kFewChannels> sum;
 #pragma unroll
       for (int key = 0; key < Config::kTileK; key += 8) {
         Split<2> b;

@@ -95,7 +95,7 @@ struct Square {
 template <>
 struct Square<Dtype::kFloat32> {
   float sums[8] = {};
-  SplitSum halves[2];
+  SplitSum<> halves[2];
 
   FUSEDOPS_INLINE void add(const u32 (&a)[4], const u32 (&b)[4]) {
     const Split<4> rows = split(a), columns = split({b[0], b[2], b[1], b[3]});

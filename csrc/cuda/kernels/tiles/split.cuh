@@ -17,7 +17,9 @@ struct Split {
   }
 };
 
-// A product at fp32 accuracy from three TF32 ones.
+// A product at fp32 accuracy from three TF32 ones. A sum of very few terms is more accurate than that in fp32, since it
+// is rounded less often. With `kRefined`, two more products keep up with it.
+template <bool kRefined = false>
 struct SplitSum {
   float large[4] = {}, small[4] = {};
 
@@ -27,6 +29,13 @@ struct SplitSum {
     mma<Dtype::kFloat32>(term, a.high, b_high[0], b_high[1]);
     mma<Dtype::kFloat32>(small, a.low, b_high[0], b_high[1]);
     mma<Dtype::kFloat32>(small, a.high, b_low[0], b_low[1]);
+    if constexpr (kRefined) {
+      mma<Dtype::kFloat32>(small, a.low, b_low[0], b_low[1]);
+      float truncated[4] = {-term[0], -term[1], -term[2], -term[3]};
+      mma<Dtype::kFloat32>(truncated, a.high, b_high[0], b_high[1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) small[i] += truncated[i];
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) large[i] += term[i];
   }
