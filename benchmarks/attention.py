@@ -41,6 +41,11 @@ def attention(gpu: bool) -> Iterator[Case]:
     return dense_attention(gpu, cudnn | {"PyTorch flash": SDPBackend.FLASH_ATTENTION})
 
 
+def attention_cpu_bf16(gpu: bool) -> Iterator[Case]:
+    """On a processor's bf16 products, if it has them."""
+    return iter(()) if gpu else dense_attention(gpu, {"PyTorch flash": SDPBackend.FLASH_ATTENTION}, torch.bfloat16)
+
+
 def attention_backward(gpu: bool) -> Iterator[Case]:
     for case in attention(gpu):
         yield replace(case, shapes=[*case.shapes, case.shapes[0]], operations=2.5 * case.operations, backward=True)
@@ -227,5 +232,5 @@ def attention_flex(gpu: bool) -> Iterator[Case]:
 
 SUITES = (
     *(attention, attention_mask, attention_short, attention_backward, attention_fp32, varlen),
-    *(attention_sinks, attention_heads, attention_pages, attention_flex),
+    *(attention_sinks, attention_heads, attention_pages, attention_flex, attention_cpu_bf16),
 )

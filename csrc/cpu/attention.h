@@ -9,8 +9,10 @@
 namespace fusedops::cpu::FUSEDOPS_ISA {
 
 // Up to kPanelWidth queries of one head, and their running softmax.
-class QueryPanel : ScorePanel {
+class QueryPanel : protected ScorePanel {
  public:
+  using Tile = FloatTile;
+
   void start(const AttentionProblem& problem, const Head& head, int first_query) {
     ScorePanel::start(problem, head, first_query);
     __builtin_memset(output_, 0, problem.value_dim * sizeof(PanelRow));
@@ -21,7 +23,7 @@ class QueryPanel : ScorePanel {
     }
   }
 
-  void absorb(const KeyTile& tile) {
+  void absorb(const Tile& tile) {
     PanelRow scores[kTileKeys];
     const auto [begin, end] = score(scores, tile);
     if (begin >= end) return;
@@ -55,7 +57,7 @@ class QueryPanel : ScorePanel {
     }
   }
 
- private:
+ protected:
   void results_by_query(float (&rows)[kLanes][kHeadFloats], int v) const {
     for (int dim = 0; dim < problem_->value_dim; dim += kLanes) {
       Floats square[kLanes];
@@ -94,14 +96,15 @@ class QueryPanel : ScorePanel {
   PanelRow output_[kMaxHeadDim], largest_, sum_;
 };
 
-inline void attend_tile(const AttentionProblem& problem, const Head& head, int first_query) {
+template <class Panel>
+void attend_tile(const AttentionProblem& problem, const Head& head, int first_query) {
   const int queries = lesser(kTileQueries, head.sequence.queries - first_query);
   if (queries <= 0) return;
   const int used = ceil_div(queries, kPanelWidth);
-  QueryPanel panels[kPanels];
+  Panel panels[kPanels];
   for (int i = 0; i < used; ++i) panels[i].start(problem, head, first_query + i * kPanelWidth);
 
-  each_key_tile(problem, head, first_query, [&](const KeyTile& tile) {
+  each_key_tile<typename Panel::Tile>(problem, head, first_query, [&](const auto& tile) {
     for (int i = 0; i < used; ++i) panels[i].absorb(tile);
   });
   for (int i = 0; i < used; ++i) panels[i].finish();
@@ -116,7 +119,8 @@ inline int sequence_of_slot(const AttentionProblem& problem, int slot) {
   return low;
 }
 
-inline void attention(const AttentionProblem& problem, Index begin, Index end) {
+template <class Panel>
+void attention(const AttentionProblem& problem, Index begin, Index end) {
   const Index slots = attention_slots(problem);
   for (Index item = begin; item < end; ++item) {
     // The last slots go first, since causal work is longest there.
@@ -124,8 +128,8 @@ inline void attention(const AttentionProblem& problem, Index begin, Index end) {
     const int head = item / slots % problem.heads, sample = item / slots / problem.heads;
     const int index = problem.is_packed() ? sequence_of_slot(problem, slot) : sample;
     if (problem.is_packed()) slot -= problem.first_slot(index, kTileQueries);
-    attend_tile(problem, {problem.sequence(index), index, head, head / (problem.heads / problem.kv_heads)},
-                slot * kTileQueries);
+    attend_tile<Panel>(problem, {problem.sequence(index), index, head, head / (problem.heads / problem.kv_heads)},
+                       slot * kTileQueries);
   }
 }
 

@@ -36,7 +36,7 @@ class GradientPanel : ScorePanel {
     __builtin_memset(dq_, 0, problem.head_dim * sizeof(PanelRow));
   }
 
-  void weigh(const KeyTile& tile) {
+  void weigh(const FloatTile& tile) {
     PanelRow scores[kTileKeys], gradients[kTileKeys], slopes[kTileKeys];
     const auto [begin, end] = score(scores, tile, slopes);
     if (end - begin < tile.count) __builtin_memset(kept_ + tile.first, 0, tile.count * sizeof(KeyValues));
@@ -71,7 +71,7 @@ class GradientPanel : ScorePanel {
   }
 
   // The second sweep adds the tile's share of dq, and fills in this panel's columns.
-  void differentiate(const KeyTile& tile, TileValues& all_weights, TileValues& all_gradients) {
+  void differentiate(const FloatTile& tile, TileValues& all_weights, TileValues& all_gradients) {
     PanelRow weights[kTileKeys], gradients[kTileKeys];
     const KeyValues* kept = kept_ + tile.first;
     for (int v = 0; v < kPanelVectors; ++v) {
@@ -161,11 +161,11 @@ inline void differentiate_tile(const AttentionGradients& gradients, const Head& 
   const TokenPanels q(problem.q, head, first_query, queries, problem.head_dim);
   const TokenPanels d_out(gradients.d_out, head, first_query, queries, problem.value_dim);
 
-  each_key_tile(problem, head, first_query, [&](const KeyTile& tile) {
+  each_key_tile(problem, head, first_query, [&](const FloatTile& tile) {
     for (int i = 0; i < used; ++i) panels[i].weigh(tile);
   });
   for (int i = 0; i < used; ++i) panels[i].settle();
-  each_key_tile(problem, head, first_query, [&](const KeyTile& tile) {
+  each_key_tile(problem, head, first_query, [&](const FloatTile& tile) {
     TileValues weights, d_scores;
     for (int i = 0; i < used; ++i) panels[i].differentiate(tile, weights, d_scores);
     q.add_to(dk + Index(tile.first) * key_sum_stride(problem.head_dim), d_scores, tile.count);

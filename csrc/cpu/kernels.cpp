@@ -16,6 +16,10 @@
 #include "cpu/rotary.h"
 #include "cpu/short_product.h"
 
+#if defined(__AVX512F__) && FUSEDOPS_HAS_PAIRS
+#include "cpu/attention_pairs.h"
+#endif
+
 #define FUSEDOPS_QUOTE(word) #word
 #define FUSEDOPS_NAME(macro) FUSEDOPS_QUOTE(macro)
 
@@ -23,7 +27,7 @@ namespace fusedops::cpu::FUSEDOPS_ISA {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
-                          attention,
+                          attention<QueryPanel>,
                           decode,
                           append,
                           plan_mask,
@@ -41,5 +45,15 @@ const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
                           norm_backward,
                           activation_backward,
                           column_sums};
+
+#if defined(__AVX512F__) && FUSEDOPS_HAS_PAIRS
+void attention_on_vector_pairs(const AttentionProblem& problem, Index begin, Index end) {
+  attention_in_pairs<VectorPairs>(problem, begin, end);
+}
+
+void attention_on_tiles(const AttentionProblem& problem, Index begin, Index end) {
+  attention_in_pairs<TilePairs>(problem, begin, end);
+}
+#endif
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

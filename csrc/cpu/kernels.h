@@ -9,6 +9,9 @@
 #include "common/norm.h"
 #include "common/rotary.h"
 
+// Whether the compiler knows the bf16 products of AVX-512 and AMX.
+#define FUSEDOPS_HAS_PAIRS (__GNUC__ >= 11 || __clang_major__ >= 12)
+
 namespace fusedops::cpu {
 
 constexpr int kTileQueries = MaskPlan::kBlockQueries;

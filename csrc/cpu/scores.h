@@ -10,31 +10,47 @@ constexpr int kTileKeys = 64;
 constexpr int kPanels = kTileQueries / kPanelWidth;
 
 struct KeyTile {
-  Matrix k, v;
   int first, count;
   bool plan_hides_some;
   unsigned long long kept[kTileKeys];  // under dropout, a bit for each query of the tile
+};
+
+// The same row of the next tile. A head's rows lie too far apart for the hardware to foresee.
+FUSEDOPS_INLINE void prefetch_next_tile(const Strided& tensor, Index offset, int channels) {
+  const char* ahead =
+      static_cast<const char*>(tensor.data) + (offset + kTileKeys * tensor.strides[2]) * size_of(tensor.dtype);
+  for (int byte = 0; byte < channels * size_of(tensor.dtype); byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+}
+
+// K and V as floats in adjacent rows. Even fp32 is copied: rows a power of two apart would evict one another.
+class FloatTile : public KeyTile {
+ public:
+  void load(const AttentionProblem& problem, const Head& head) {
+    k = widened(buffers_[0], problem, problem.k, head, problem.head_dim);
+    v = widened(buffers_[1], problem, problem.v, head, problem.value_dim);
+  }
 
   Matrix from(Matrix matrix, int key) const {
     matrix.data += (key - first) * matrix.row_stride;
     return matrix;
   }
-};
 
-// A tile of K or V as floats in adjacent rows. Even fp32 is copied: rows a power of two apart would evict one another.
-inline Matrix key_tile(float* buffer, const AttentionProblem& problem, const Strided& tensor, const Head& head,
-                       int first_key, int keys, int head_dim) {
-  const int stride = ceil_div(head_dim, kLanes) * kLanes;
-  for (int key = 0; key < keys; ++key) {
-    const Index offset = head.key(problem, first_key + key).offset_in(tensor);
-    widen(buffer + key * stride, tensor.data, tensor.dtype, offset, head_dim);
-    // The same row of the next tile. A head's rows lie too far apart for the hardware to foresee.
-    const char* ahead =
-        static_cast<const char*>(tensor.data) + (offset + kTileKeys * tensor.strides[2]) * size_of(tensor.dtype);
-    for (int byte = 0; byte < head_dim * size_of(tensor.dtype); byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+  Matrix k, v;
+
+ private:
+  Matrix widened(float* buffer, const AttentionProblem& problem, const Strided& tensor, const Head& head,
+                 int channels) const {
+    const int stride = ceil_div(channels, kLanes) * kLanes;
+    for (int key = 0; key < count; ++key) {
+      const Index offset = head.key(problem, first + key).offset_in(tensor);
+      widen(buffer + key * stride, tensor.data, tensor.dtype, offset, channels);
+      prefetch_next_tile(tensor, offset, channels);
+    }
+    return {buffer, stride, 1};
   }
-  return {buffer, stride, 1};
-}
+
+  alignas(Floats) float buffers_[2][kTileKeys * kMaxHeadDim];
+};
 
 inline void draw_kept(KeyTile& tile, const Dropout& dropout, const Head& head, int first_query, int queries) {
   constexpr int kSquare = Dropout::kSquare;
@@ -51,7 +67,7 @@ inline void draw_kept(KeyTile& tile, const Dropout& dropout, const Head& head, i
 }
 
 // Calls visit(tile) for the keys that the kTileQueries from `first_query` on can see.
-template <class Visit>
+template <class Tile = FloatTile, class Visit>
 void each_key_tile(const AttentionProblem& problem, const Head& head, int first_query, Visit visit) {
   const int queries = lesser(kTileQueries, head.sequence.queries - first_query);
   const MaskPlan& plan = problem.plan;
@@ -62,13 +78,11 @@ void each_key_tile(const AttentionProblem& problem, const Head& head, int first_
   for (int key = begin; key < end; key += kTileKeys) {
     const MaskPlan::Flags flags = blocks ? blocks[key / MaskPlan::kBlockKeys] : MaskPlan::kSomeVisible;
     if (!(flags & MaskPlan::kSomeVisible)) continue;
-    alignas(Floats) float buffers[2][kTileKeys * kMaxHeadDim];
-    KeyTile tile;
+    Tile tile;
     tile.first = key;
     tile.count = lesser(kTileKeys, end - key);
     tile.plan_hides_some = flags & MaskPlan::kSomeHidden;
-    tile.k = key_tile(buffers[0], problem, problem.k, head, key, tile.count, problem.head_dim);
-    tile.v = key_tile(buffers[1], problem, problem.v, head, key, tile.count, problem.value_dim);
+    tile.load(problem, head);
     if (problem.dropout.is_on()) draw_kept(tile, problem.dropout, head, first_query, queries);
     visit(tile);
   }
@@ -141,7 +155,16 @@ class ScorePanel {
   }
 
   // Returns the keys that some query sees, at which `scores` starts. `slopes` get the softcap's derivative.
-  Keys score(PanelRow* scores, const KeyTile& tile, PanelRow* slopes = nullptr) const {
+  Keys score(PanelRow* scores, const FloatTile& tile, PanelRow* slopes = nullptr) const {
+    return score(scores, tile, slopes, [&](Keys keys, float scale) {
+      multiply_over_channels(scores, tile.from(tile.k, keys.begin), keys.end - keys.begin, problem_->head_dim, queries_,
+                             scale);
+    });
+  }
+
+  // The same, where multiply(keys, scale) makes the products.
+  template <class Multiply>
+  Keys score(PanelRow* scores, const KeyTile& tile, PanelRow* slopes, Multiply multiply) const {
     const Sequence& sequence = head_.sequence;
     const int last_query = first_query_ + count_ - 1;
     int begin = greater(tile.first, problem_->first_visible_key(sequence, first_query_));
@@ -151,7 +174,7 @@ class ScorePanel {
     if (begin >= end) return {};
 
     const float scale = problem_->softcap != 0.f ? problem_->scale / problem_->softcap : problem_->scale;
-    multiply_over_channels(scores, tile.from(tile.k, begin), end - begin, problem_->head_dim, queries_, scale);
+    multiply(Keys{begin, end}, scale);
     if (problem_->softcap != 0.f) cap(scores, end - begin, slopes);
     for (const Strided& bias : problem_->biases) {
       if (bias.dtype != Dtype::kNone) add_bias(scores, bias, begin, end);
@@ -182,6 +205,7 @@ class ScorePanel {
   const AttentionProblem* problem_;
   Head head_;
   int first_query_, count_;
+  PanelRow queries_[kMaxHeadDim];
 
  private:
   // Loads the block's bits, and narrows [begin, end) to the keys that some query sees.
@@ -258,8 +282,6 @@ class ScorePanel {
       for (int key = 0; key < end - begin; ++key) lane(scores[key], query) += row[key];
     }
   }
-
-  PanelRow queries_[kMaxHeadDim];
 };
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -12,7 +12,7 @@ import torch
 from fusedops import _native
 from tests.runtime.nvrtc import library_path
 
-INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
+INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512bf16", "amx"]
 SELECTIONS = {
     "values": "12-1100 or 131-1100 or 16_bit or value_by_value or infinity or softcap or constant_row",
     "properties": "test_properties or (fp32 and (recovered_mask or test_activations or test_reductions))",
