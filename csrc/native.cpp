@@ -10,6 +10,7 @@
 #include "cuda/runtime/sources.h"
 #include "ops/errors.h"
 #include "ops/limits.h"
+#include "ops/precision.h"
 #include "ops/run.h"
 
 namespace py = pybind11;
@@ -62,6 +63,7 @@ void add_limits(py::module_& module) {
   module.attr("MAX_HOPPER_FEW_ROWS") = HopperFewRowsParams::kMaxRows;
   module.attr("MIN_SHORT_ROWS") = cpu::kMinShortRows;
   module.attr("MAX_SHORT_ROWS") = cpu::kMaxShortRows;
+  module.attr("FLOAT8_STEP") = kFloat8Step;
   module.attr("SHORT_DEPTH") = kShortDepth;
   module.attr("ROTATED_HEAD_SIZES") = kRotatedHeadDims;
   module.attr("LIBRARY_REACH_BYTES") = ops::kLibraryReachBytes;
@@ -90,6 +92,7 @@ PYBIND11_MODULE(_native, module) {
   add_limits(module);
   module.attr("source_digest") = std::string(kSourceDigest);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
+  module.def("allows_tf32", ops::allows_tf32);
   module.def("cpu_takes_long_products", cpu::takes_long_products);
 
   py::class_<ops::Run>(module, "Run")

@@ -19,12 +19,14 @@ MAX_FEW_ROWS: int
 MAX_HOPPER_FEW_ROWS: int
 MIN_SHORT_ROWS: int
 MAX_SHORT_ROWS: int
+FLOAT8_STEP: int
 SHORT_DEPTH: int
 ROTATED_HEAD_SIZES: list[int]
 LIBRARY_REACH_BYTES: int
 SEEDS: int
 
 def cpu_instruction_set() -> str: ...
+def allows_tf32() -> bool: ...
 def cpu_takes_long_products() -> bool: ...
 
 class Run:

@@ -49,6 +49,7 @@ struct LinearProblem {
   bool weight_transposed;  // the weights' rows are [depth, columns] rather than [columns, depth]
   int depth;
   EpilogueProblem epilogue;
+  Rows scale, up_scale, x_scale;  // for each row of those of the three that are in 8 bits
 
   FUSEDOPS_INLINE constexpr bool is_gated() const { return up_weight.dtype != Dtype::kNone; }
 };
@@ -87,6 +88,8 @@ struct LinearGroup {
   KeyValueCaches caches;  // only there, and for few rows
 
   bool has_settled_weights;  // no kernel that may still be running writes them
+  bool allows_fast_sums;     // of FP8 products, which the tensor cores keep to about 14 bits
+  bool allows_tf32;          // the user is content with one TF32 product, which the library makes
 
   // The parts' columns are cut into tiles of `width`, which are numbered one part after another.
   struct Tile {

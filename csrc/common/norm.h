@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/dropout.h"
+#include "common/quantised.h"
 #include "common/sums.h"
 
 namespace fusedops {
@@ -17,7 +18,8 @@ struct NormProblem {
   bool centered;  // LayerNorm subtracts the mean, RMSNorm does not
   float weight_offset;
   Dropout dropout;
-  Rows y_copy;  // if present, y once more in another type, as a linear under autocast reads it
+  Rows y_copy;         // if present, y once more in another type, as a linear under autocast reads it
+  Float8Rows rounded;  // on Hopper, if present, y goes here instead
 };
 
 // The row's mean and variance are worked out again from `total`, which costs less than storing them.

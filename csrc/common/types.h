@@ -16,9 +16,11 @@ namespace fusedops {
 
 using Index = long long;
 
-enum class Dtype : int { kNone, kFloat32, kFloat16, kBFloat16 };
+// The last two only hold quantised operands. FP8 has four bits of exponent, and no infinity.
+enum class Dtype : int { kNone, kFloat32, kFloat16, kBFloat16, kInt8, kFloat8 };
 
-FUSEDOPS_INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+FUSEDOPS_INLINE constexpr bool is_byte(Dtype dtype) { return dtype >= Dtype::kInt8; }
+FUSEDOPS_INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : is_byte(dtype) ? 1 : 2; }
 
 template <class T>
 FUSEDOPS_INLINE constexpr T ceil_div(T count, T step) {

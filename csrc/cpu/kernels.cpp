@@ -13,6 +13,7 @@
 #include "cpu/mask_plan.h"
 #include "cpu/norm.h"
 #include "cpu/norm_backward.h"
+#include "cpu/quantised.h"
 #include "cpu/rotary.h"
 #include "cpu/short_product.h"
 
@@ -31,11 +32,14 @@ const Kernels kKernels = {FUSEDOPS_NAME(FUSEDOPS_ISA),
                           decode,
                           append,
                           plan_mask,
+                          byte_product,
                           short_product,
                           long_product,
                           norm,
                           rotary,
                           epilogue,
+                          widen_bytes,
+                          round_rows,
                           loss,
                           scatter_gated,
                           gate_backward,

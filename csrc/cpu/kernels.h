@@ -7,6 +7,7 @@
 #include "common/linear.h"
 #include "common/loss.h"
 #include "common/norm.h"
+#include "common/quantised.h"
 #include "common/rotary.h"
 
 // Whether the compiler knows the bf16 products of AVX-512 and AMX.
@@ -46,6 +47,21 @@ struct LongProduct {
   FUSEDOPS_INLINE Index items() const { return ceil_div(columns, block_columns()) * rows; }
 };
 
+// With more rows, it pays to widen 8-bit weights for BLAS.
+constexpr int kMaxByteRows = 64;
+
+// y = x (weight * scale)^T + bias. x is in fp32, and its rows end in zeros up to a whole ScratchLine.
+struct ByteProduct {
+  Rows x, weight, scale, bias, y;
+  int rows, depth;
+};
+
+struct RoundingProblem {
+  Rows x;
+  Float8Rows y;
+  int width;
+};
+
 // Takes one expert's product through the gate, and row i to row pairs[i] of y and of `before`.
 struct GatedRows {
   Rows product, y, before;
@@ -72,13 +88,16 @@ struct Kernels {
   void (*append)(const AppendProblem&, Index begin, Index end);
   // An item is one row of the plan's blocks.
   void (*plan_mask)(const MaskPlanProblem&, Index begin, Index end);
-  // An item of the first is a column.
+  // An item of the first two is a column.
+  void (*byte_product)(const ByteProduct&, Index begin, Index end);
   void (*short_product)(const ShortProduct&, Index begin, Index end);
   void (*long_product)(const LongProduct&, Index begin, Index end);
   // For the rest an item is a row. Rotary counts the rows of its operands one after another.
   void (*norm)(const NormProblem&, Index begin, Index end);
   void (*rotary)(const RotaryProblem&, Index begin, Index end);
   void (*epilogue)(const EpilogueProblem&, Index begin, Index end);
+  void (*widen_bytes)(const WideningProblem&, Index begin, Index end);
+  void (*round_rows)(const RoundingProblem&, Index begin, Index end);
   void (*loss)(const LossProblem&, Index begin, Index end);
   void (*scatter_gated)(const GatedRows&, Index begin, Index end);
   void (*gate_backward)(const GateGradients&, Index begin, Index end);

@@ -41,8 +41,8 @@ void Call::require_floating(const Operand& operand) const {
 
 void Call::require_like_first(const Operand& operand) const {
   require_on_device(operand);
-  if (!operand || operand.type == first_.type) return;
-  require(false, operand.name, " is ", type_name(operand.type), ", but must be ", type_name(first_.type), " like ",
+  if (!operand || operand.type == type_) return;
+  require(false, operand.name, " is ", type_name(operand.type), ", but must be ", type_name(type_), " like ",
           first_.name);
 }
 
@@ -80,9 +80,9 @@ int Call::read(const Operand& scalar) const {
 Rows Call::rows(Operand& operand) const {
   if (!operand) return {};
   const std::optional<Index> stride = operand.merged_stride(operand.rank() - 1);
-  if (stride && operand.last_axis_is_dense()) return {operand.data, *stride, operand.dtype};
+  if (stride && operand.last_axis_is_dense()) return {operand.data, *stride, stored_dtype(operand.type)};
   operand = dense_copy(operand);
-  return {operand.data, operand.merged_stride(operand.rank() - 1).value_or(0), operand.dtype};
+  return {operand.data, operand.merged_stride(operand.rank() - 1).value_or(0), stored_dtype(operand.type)};
 }
 
 void Call::in_parallel(Index items, Index item_cost, const std::function<void(Index, Index)>& work) {

@@ -20,6 +20,9 @@ class Call {
   // `first` sets the device, and must have a type that the kernels compute in.
   Call(const char* op, const Operand& first, bool floating = true);
 
+  // For a `first` in 8 bits, which stands for numbers of this type.
+  Call(const char* op, const Operand& first, ScalarType type) : Call(op, first, false) { type_ = type; }
+
   // Raises a ValueError, "op: parts...", unless the condition holds.
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
@@ -51,7 +54,7 @@ class Call {
   Operand dense_copy(const Operand& source) const;
 
   // What an op gives for a result that it was not asked for.
-  Tensor or_nothing(const Operand& result) const { return result ? result : empty({0}, first_.type); }
+  Tensor or_nothing(const Operand& result) const { return result ? result : empty({0}, type_); }
 
   // The value of an int32 tensor of one element. On a GPU this waits for the stream.
   int read(const Operand& scalar) const;
@@ -60,6 +63,7 @@ class Call {
   Rows rows(Operand& operand) const;
 
   const char* op() const { return op_; }
+  ScalarType type() const { return type_; }
   bool on_gpu() const { return device_ >= 0; }
   const cuda::Card& card() const { return cuda::Card::of_device(device_); }
   cuda::Stream stream() const { return current_stream(device_); }
@@ -80,6 +84,7 @@ class Call {
  private:
   const char* op_;
   const Operand& first_;
+  ScalarType type_ = first_.type;
   int device_;
   mutable Operand workspace_;
 };

@@ -6,6 +6,7 @@
 #include "cuda/launch/launch.h"
 #include "ops/blas.h"
 #include "ops/norm.h"
+#include "ops/precision.h"
 #include "ops/settled.h"
 #include "ops/short_layers.h"
 
@@ -13,25 +14,34 @@ namespace fusedops::ops {
 namespace {
 
 // There is none unless a GPU's own kernels could read the weights as they lie.
-std::optional<LinearGroup> group_of(const Call& call, Operand& x, std::vector<Layer>& layers,
+std::optional<LinearGroup> group_of(const Call& call, Operand& x, Operand& x_scale, std::vector<Layer>& layers,
                                     const std::vector<Tensor>& results) {
   if (!call.on_gpu() || (x.rank() == 2 && !x.last_axis_is_dense())) return {};  // the library needs no copy of that
   const int dense_axis = layers[0].weight.stride(1) == 1 ? 1 : 0;
   const auto is_dense = [&](const Operand& weight) { return !weight || weight.stride(dense_axis) == 1; };
   const auto rows = [&](const Operand& weight) {
-    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), weight.dtype} : Rows{};
+    return weight ? Rows{weight.data, weight.stride(1 - dense_axis), stored_dtype(weight.type)} : Rows{};
   };
   LinearGroup group = {};
   group.has_settled_weights = true;
+  group.allows_tf32 = x.dtype == Dtype::kFloat32 && allows_tf32();
   for (Layer& layer : layers) {
     const EpilogueProblem after = epilogue_of(call, layer, {"y", results[group.count]});
     if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
       return {};
     group.has_settled_weights &= is_settled(layer.weight) && is_settled(layer.up_weight);
-    group.parts[group.count++] = {call.rows(x),    rows(layer.weight), rows(layer.up_weight),
-                                  dense_axis == 0, int(x.size(-1)),    after};
+    group.parts[group.count++] = {call.rows(x),           rows(layer.weight),        rows(layer.up_weight),
+                                  dense_axis == 0,        int(x.size(-1)),           after,
+                                  call.rows(layer.scale), call.rows(layer.up_scale), call.rows(x_scale)};
   }
   return group;
+}
+
+// Whether the matrix was in 8 bits. Its scale is then gone.
+bool widen(const Call& call, Operand& matrix, Operand& scale) {
+  if (!scale) return false;
+  matrix = widened(call, matrix, std::exchange(scale, {}));
+  return true;
 }
 
 bool suits_long_product(const Call& call, const Operand& x, const Operand& weight) {
@@ -53,7 +63,8 @@ void long_product(const Call& call, Operand out, Operand x, const Operand& weigh
 }
 
 // out = x @ weight^T + bias, for matrices.
-void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias) {
+void product(const Call& call, Operand out, Operand x, Operand weight, const Operand& bias, const Operand& scale) {
+  if (scale) return byte_product(call, out, x, weight, scale, bias);
   if (suits_long_product(call, x, weight)) return long_product(call, out, x, weight, bias);
   library_product(call, out, x, transposed(weight), bias);
 }
@@ -65,14 +76,14 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
   Operand up;
   if (layer.up_weight) {
     up = layer.up ? as_matrix(call, layer.up) : call.empty({after.rows, after.columns}, x.type);
-    product(call, up, x_matrix, layer.up_weight, layer.up_bias);
+    product(call, up, x_matrix, layer.up_weight, layer.up_bias, layer.up_scale);
     after.up = call.rows(up);
   }
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
   const bool bias_after = y.dtype == Dtype::kFloat32 && !after.keeps() && after.has_work();
   product(call, as_matrix(call, after.keeps() ? layer.before : y), x_matrix, layer.weight,
-          bias_after ? Operand() : layer.bias);
+          bias_after ? Operand() : layer.bias, layer.scale);
   if (bias_after) after.bias = bias;
   run_epilogue(call, after);
 }
@@ -100,13 +111,23 @@ std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, 
   return layers;
 }
 
-void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation) {
+void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation,
+                  const Quantised& quantised) {
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis of inputs");
+  int weights = 0;
+  const auto take_scale = [&](const Operand& weight) -> Operand {
+    const char* const names[kMaxSiblings] = {"scale0", "scale1", "scale2"};
+    const Operand scale(names[weights], quantised.scales[weights]);
+    ++weights;
+    if (scale) return checked_scale(call, weight, scale);
+    call.require_like_first(weight);
+    return {};
+  };
   for (Layer& layer : layers) {
     const Operand& weight = layer.weight;
-    for (const Operand* operand : {&layer.weight, &layer.bias, &layer.up_weight, &layer.up_bias, &layer.residual}) {
-      call.require_like_first(*operand);
-    }
+    layer.scale = take_scale(weight);
+    if (layer.up_weight) layer.up_scale = take_scale(layer.up_weight);
+    for (const Operand* operand : {&layer.bias, &layer.up_bias, &layer.residual}) call.require_like_first(*operand);
     call.require(weight.rank() == 2 && weight.size(1) == x.size(-1), weight.name, " has shape ", weight.sizes,
                  ", but must be [outputs, ", x.size(-1), "] to match x's last axis");
     call.require_shape(layer.bias, {weight.size(0)});
@@ -115,12 +136,19 @@ void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers
     call.require_shape(layer.residual, x.sizes.without_last().followed_by({weight.size(0)}));
     layer.activation = activation_named(call, activation);
   }
+  for (; weights < kMaxSiblings; ++weights)
+    call.require(!quantised.scales[weights], "scale", weights, " has no weight");
 }
 
-void check_input_norm(const Call& call, const Operand& x, const InputNorm& norm) {
+Prologue checked_prologue(const Call& call, const Operand& x, Prologue norm, const Quantised& quantised) {
   call.require_floating(norm.gain);
   call.require_shape(norm.gain, {x.size(-1)});
   require_eps(call, norm.eps);
+  if (!quantised.x_scale) return norm;
+  call.require(!norm.gain, "an x in 8 bits cannot be normalised");
+  norm.scale = checked_scale(call, x, {"x_scale", quantised.x_scale});
+  norm.fast_sums = quantised.fast_sums;
+  return norm;
 }
 
 std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std::vector<Layer>& layers) {
@@ -128,38 +156,51 @@ std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std:
   std::vector<Tensor> results;
   for (const Layer& layer : layers) {
     const int columns = call.bounded(layer.weight.size(0), "the number of outputs");
-    results.push_back(call.empty(x.sizes.without_last().followed_by({columns}), x.type));
+    results.push_back(call.empty(x.sizes.without_last().followed_by({columns}), call.type()));
   }
   return results;
 }
 
 bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                    InputNorm& norm, const std::function<void(LinearGroup&)>& complete) {
+                    Prologue& prologue, const std::function<void(LinearGroup&)>& complete) {
+  // The kernels for a few rows wait only for the weights, and take x in 16 bits.
+  if (prologue.scale && prologue.scale.sizes.elements() <= HopperFewRowsParams::kMaxRows)
+    widen(call, x, prologue.scale);
   const auto attempt = [&] {
-    std::optional<LinearGroup> group = group_of(call, x, layers, results);
+    std::optional<LinearGroup> group = group_of(call, x, prologue.scale, layers, results);
     if (!group) return false;
-    group->gain = call.rows(norm.gain);
-    group->eps = float(norm.eps);
-    group->gain_offset = float(norm.gain_offset);
+    group->gain = call.rows(prologue.gain);
+    group->eps = float(prologue.eps);
+    group->gain_offset = float(prologue.gain_offset);
+    group->allows_fast_sums = prologue.fast_sums;
     if (complete) complete(*group);
     return cuda::try_linear(*group, call.stream());
   };
   if (attempt()) return true;
-  const Operand gain = std::exchange(norm.gain, {});
-  if (gain) x = run_norm(call, x, {}, gain, {}, {norm.eps, false, false, {}, 0.0, norm.gain_offset}).y;
+  const Operand gain = std::exchange(prologue.gain, {});
+  if (gain) x = run_norm(call, x, {}, gain, {}, {prologue.eps, false, false, {}, 0.0, prologue.gain_offset}).y;
   return gain && attempt();
 }
 
 void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                  InputNorm norm) {
-  if (try_own_kernel(call, x, layers, results, norm)) return;
+                  Prologue prologue) {
+  if (try_own_kernel(call, x, layers, results, prologue)) return;
+  bool has_widened = widen(call, x, prologue.scale);
+  if (call.on_gpu() || x.sizes.without_last().elements() > cpu::kMaxByteRows) {
+    for (Layer& layer : layers) {
+      has_widened |= widen(call, layer.weight, layer.scale);
+      has_widened |= widen(call, layer.up_weight, layer.up_scale);
+    }
+  }
+  if (has_widened && try_own_kernel(call, x, layers, results, prologue)) return;
   if (try_short_layers(call, x, layers, results)) return;
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
 }
 
-std::vector<Tensor> run_layers(const Call& call, const Operand& x, std::vector<Layer> layers, const InputNorm& norm) {
+std::vector<Tensor> run_layers(const Call& call, const Operand& x, std::vector<Layer> layers,
+                               const Prologue& prologue) {
   std::vector<Tensor> results = empty_results(call, x, layers);
-  fill_results(call, x, layers, results, norm);
+  fill_results(call, x, layers, results, prologue);
   return results;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/linear.h"
-#include "ops/call.h"
+#include "ops/quantised.h"
 
 namespace fusedops::ops {
 
@@ -12,37 +12,42 @@ namespace fusedops::ops {
 struct Layer {
   Operand weight, bias, up_weight, up_bias, residual;
   Activation activation = Activation::kNone;
-  Operand before, up;  // if present, dense tensors in which the two products are kept for a backward pass
+  Operand before, up;       // if present, dense tensors in which the two products are kept for a backward pass
+  Operand scale, up_scale;  // of weights in 8 bits
 };
 
-// An RMSNorm of x before the layers. Without a gain there is none.
-struct InputNorm {
+// What x goes through before the layers: an RMSNorm if there is a gain, or if x is in 8 bits its scales.
+struct Prologue {
   Operand gain;
   double eps = 0.0, gain_offset = 0.0;
+  Operand scale = {};
+  bool fast_sums = false;
 };
 
 // A plain layer for each weight that is present.
 std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, const OptionalTensor& weight1,
                             const OptionalTensor& bias1, const OptionalTensor& weight2, const OptionalTensor& bias2);
 
-// Also gives each layer the activation.
-void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation);
+// Also gives each layer the activation, and its scales.
+void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation,
+                  const Quantised& quantised = {});
 
 // For checked operands. Siblings, of which there are at most kMaxSiblings, have only a weight and a bias.
 std::vector<Tensor> run_layers(const Call& call, const Operand& x, std::vector<Layer> layers,
-                               const InputNorm& norm = {});
+                               const Prologue& prologue = {});
 
 // The two steps of `run_layers`.
 std::vector<Tensor> empty_results(const Call& call, const Operand& x, const std::vector<Layer>& layers);
 void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                  InputNorm norm = {});
+                  Prologue prologue = {});
 
 // Whether one launch of a GPU's has filled the results. `complete` adds to what it is to do. A norm that it cannot take
-// in runs by itself either way: `x` is then its result, and `norm` is gone.
+// in runs by itself either way: `x` is then its result, and the gain is gone. So do the scales of a few rows.
 bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                    InputNorm& norm, const std::function<void(LinearGroup&)>& complete = {});
+                    Prologue& prologue, const std::function<void(LinearGroup&)>& complete = {});
 
-void check_input_norm(const Call& call, const Operand& x, const InputNorm& norm);
+// `norm` with the scales of x.
+Prologue checked_prologue(const Call& call, const Operand& x, Prologue norm, const Quantised& quantised);
 
 EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y);
 void run_epilogue(const Call& call, const EpilogueProblem& problem);

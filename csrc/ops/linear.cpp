@@ -8,11 +8,11 @@ namespace {
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 
 std::vector<Tensor> check_and_run(const char* op, const Operand& x, std::vector<Layer> layers,
-                                  const std::string& activation, const InputNorm& norm = {}) {
-  const Call call(op, x);
-  check_layers(call, x, layers, activation);
-  check_input_norm(call, x, norm);
-  return run_layers(call, x, std::move(layers), norm);
+                                  const std::string& activation, const Prologue& norm = {},
+                                  const Quantised& quantised = {}) {
+  const Call call = quantised.call(op, x);
+  check_layers(call, x, layers, activation, quantised);
+  return run_layers(call, x, std::move(layers), checked_prologue(call, x, norm, quantised));
 }
 
 Tensor linear(Tensor x, Tensor weight, OptionalTensor bias, const std::string& activation, OptionalTensor residual) {
@@ -27,20 +27,20 @@ Tensor gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, const std::s
 
 Tensor general_linear(Tensor x, Tensor weight, OptionalTensor bias, const std::string& activation,
                       OptionalTensor up_weight, OptionalTensor up_bias, OptionalTensor residual, OptionalTensor gain,
-                      double eps, double gain_offset) {
+                      double eps, double gain_offset, const Quantised& quantised) {
   const Layer layer = {
       {"weight", weight}, {"bias", bias}, {"up_weight", up_weight}, {"up_bias", up_bias}, {"residual", residual}};
-  return check_and_run("_linear", {"x", x}, {layer}, activation, {{"gain", gain}, eps, gain_offset})[0];
+  return check_and_run("_linear", {"x", x}, {layer}, activation, {{"gain", gain}, eps, gain_offset}, quantised)[0];
 }
 
 Three sibling_linear(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
-                     OptionalTensor weight2, OptionalTensor bias2, OptionalTensor gain, double eps,
-                     double gain_offset) {
+                     OptionalTensor weight2, OptionalTensor bias2, OptionalTensor gain, double eps, double gain_offset,
+                     const Quantised& quantised) {
   const Operand x("x", input);
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   const std::vector<Tensor> y =
-      check_and_run("_sibling_linear", x, std::move(layers), "none", {{"gain", gain}, eps, gain_offset});
-  return {y[0], y[1], weight2 ? y[2] : Call("_sibling_linear", x).or_nothing({})};
+      check_and_run("_sibling_linear", x, std::move(layers), "none", {{"gain", gain}, eps, gain_offset}, quantised);
+  return {y[0], y[1], weight2 ? y[2] : quantised.call("_sibling_linear", x).or_nothing({})};
 }
 
 Three linear_forward(Tensor input, Tensor weight, OptionalTensor bias, const std::string& activation,
@@ -91,14 +91,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, str activation='silu') -> Tensor");
 
   // For the rewrite: plain or gated, with a bias on either product. With a gain, x is RMS-normalised first.
-  library.def(
+  Quantised::define(
+      library,
       "_linear(Tensor x, Tensor weight, Tensor? bias, str activation, Tensor? up_weight=None, Tensor? up_bias=None, "
-      "Tensor? residual=None, Tensor? gain=None, float eps=0.0, float gain_offset=0.0) -> Tensor");
+      "Tensor? residual=None, Tensor? gain=None, float eps=0.0, float gain_offset=0.0",
+      "Tensor");
 
   // Two or three plain linears of one x. Without a third, its result is empty.
-  library.def(
+  Quantised::define(
+      library,
       "_sibling_linear(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor? weight2=None, "
-      "Tensor? bias2=None, Tensor? gain=None, float eps=0.0, float gain_offset=0.0) -> (Tensor, Tensor, Tensor)");
+      "Tensor? bias2=None, Tensor? gain=None, float eps=0.0, float gain_offset=0.0",
+      "(Tensor, Tensor, Tensor)");
 
   // For training: y, and the two products with their biases. Without an up_weight the last is empty.
   library.def(

@@ -23,6 +23,7 @@ void split_columns(LinearGroup& group, int q_columns, int k_columns) {
   for (int i = 0; i < group.count; ++i) {
     LinearProblem& part = group.parts[i] = whole;
     skip(part.weight, whole.weight_transposed ? edges[i] : edges[i] * whole.weight.stride);
+    skip(part.scale, edges[i] * whole.scale.stride);
     skip(part.epilogue.y, edges[i]);
     skip(part.epilogue.bias, edges[i]);
     part.epilogue.columns = edges[i + 1] - edges[i];
@@ -31,9 +32,9 @@ void split_columns(LinearGroup& group, int q_columns, int k_columns) {
 
 // Fills the results, and turns q and k in them or on their way to the caches.
 void project_and_rotate(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                        const Rotation& r, InputNorm norm = {}) {
+                        const Rotation& r, Prologue prologue) {
   const auto suits = [&](const Operand& operand) {
-    return !operand || (operand.type == x.type && operand.last_axis_is_dense());
+    return !operand || (operand.type == call.type() && operand.last_axis_is_dense());
   };
   const Caches& caches = r.caches;
   const auto complete = [&](LinearGroup& group) {
@@ -56,8 +57,8 @@ void project_and_rotate(const Call& call, Operand x, std::vector<Layer>& layers,
   };
   const bool alike = suits(r.cos) && r.sin.strides == r.cos.strides && suits(r.norm.q_gain) && suits(r.norm.k_gain) &&
                      suits(caches.keys) && suits(caches.values);
-  if (alike && try_own_kernel(call, x, layers, results, norm, complete)) return;
-  fill_results(call, x, layers, results, norm);
+  if (alike && try_own_kernel(call, x, layers, results, prologue, complete)) return;
+  fill_results(call, x, layers, results, prologue);
   run_rotation(call, r, r.q, caches.slots ? caches.keys : r.k);
 }
 
@@ -72,13 +73,13 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
                                                  OptionalTensor weight1, OptionalTensor bias1, OptionalTensor weight2,
                                                  OptionalTensor bias2, Tensor cos, Tensor sin, int64_t q_heads,
                                                  int64_t k_heads, OptionalTensor q_gain, OptionalTensor k_gain,
-                                                 double eps, double gain_offset) {
+                                                 double eps, double gain_offset, const Quantised& quantised) {
   Operand x("x", input);
-  const Call call("_linear_rotary", x);
+  const Call call = quantised.call("_linear_rotary", x);
   const Index dim = check_tables(call, x, cos, sin);
   call.require(weight1 || !weight2, "weight2 needs a weight1");
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
-  check_layers(call, x, layers, "none");
+  check_layers(call, x, layers, "none", quantised);
 
   const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
   const bool fits =
@@ -91,7 +92,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
   const Rotation rotation(heads_of(y[0], 0, q_heads, dim), k, over_heads(cos), over_heads(sin), /*interleaved=*/false,
                           /*per_channel=*/false, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
   check_rotation(call, rotation);
-  project_and_rotate(call, x, layers, y, rotation);
+  project_and_rotate(call, x, layers, y, rotation, checked_prologue(call, x, {}, quantised));
   while (y.size() < kMaxSiblings) y.push_back(call.or_nothing({}));
   return {y[0], y[1], y[2]};
 }
@@ -99,14 +100,14 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
 Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
                            Tensor weight2, OptionalTensor bias2, Tensor k_cache, Tensor v_cache, Tensor slots,
                            Tensor cos, Tensor sin, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
-                           double gain_offset, OptionalTensor x_gain, double x_eps, double x_gain_offset) {
+                           double gain_offset, OptionalTensor x_gain, double x_eps, double x_gain_offset,
+                           const Quantised& quantised) {
   const Operand x("x", input);
-  const Call call("_linear_cache_rotary", x);
+  const Call call = quantised.call("_linear_cache_rotary", x);
   const Index dim = check_tables(call, x, cos, sin);
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
-  check_layers(call, x, layers, "none");
-  const InputNorm norm = {{"x_gain", x_gain}, x_eps, x_gain_offset};
-  check_input_norm(call, x, norm);
+  check_layers(call, x, layers, "none", quantised);
+  const Prologue prologue = checked_prologue(call, x, {{"x_gain", x_gain}, x_eps, x_gain_offset}, quantised);
   for (const Layer& layer : layers) {
     call.require(dim > 0 && layer.weight.size(0) % dim == 0, layer.weight.name, " does not give whole heads of ", dim,
                  " channels");
@@ -119,7 +120,7 @@ Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, T
   rotation.caches = {{"v", heads(2)}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
   check_rotation(call, rotation);
   check_caches(call, rotation);
-  project_and_rotate(call, x, layers, y, rotation, norm);
+  project_and_rotate(call, x, layers, y, rotation, prologue);
   return y[0];
 }
 
@@ -133,18 +134,22 @@ void implement(Library library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // One to three plain linears of one x, whose q and k are then turned as `_rotary` would, by tables with an entry for
   // each pair of a head. They are the first two results or, without a weight1, the first columns of the only one.
-  library.def(
+  Quantised::define(
+      library,
       "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "
-      "float eps=0.0, float gain_offset=0.0) -> (Tensor, Tensor, Tensor)");
+      "float eps=0.0, float gain_offset=0.0",
+      "(Tensor, Tensor, Tensor)");
 
   // `_sibling_linear` for q, k and v, whose norm has the names that start with x, and then `_cache_rotary`. Returns q,
   // with its heads side by side.
-  library.def(
+  Quantised::define(
+      library,
       "_linear_cache_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor weight2, "
       "Tensor? bias2, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor cos, Tensor sin, "
       "Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, float gain_offset=0.0, Tensor? x_gain=None, "
-      "float x_eps=0.0, float x_gain_offset=0.0) -> Tensor");
+      "float x_eps=0.0, float x_gain_offset=0.0",
+      "Tensor");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -27,7 +27,9 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
   const int width = call.bounded(x.size(-1), "x's last axis");
 
   const ScalarType total_type = !residual || residual.type == x.type ? x.type : ScalarType::Float;
-  Normed result = {options.overwrites_x ? x : call.empty(x.sizes, options.type.value_or(total_type)), {}};
+  const ScalarType type = options.type.value_or(total_type);
+  Normed result = {};
+  if (options.rounded.values.dtype == Dtype::kNone) result.y = options.overwrites_x ? x : call.empty(x.sizes, type);
   if (options.keep_total) result.total = call.empty(x.sizes, total_type);
   if (options.copy_type) result.y_copy = call.empty(x.sizes, *options.copy_type);
   if (x.sizes.elements() == 0) return result;
@@ -36,7 +38,7 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
                                call.rows(residual),
                                call.rows(weight),
                                call.rows(bias),
-                               call.rows(result.y),
+                               result.y ? call.rows(result.y) : Rows{nullptr, width, dtype_of(type)},
                                {result.total.data, width, dtype_of(total_type)},
                                x.sizes.elements() / width,
                                width,
@@ -44,7 +46,8 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
                                options.centered,
                                float(options.weight_offset),
                                dropout,
-                               call.rows(result.y_copy)};
+                               call.rows(result.y_copy),
+                               options.rounded};
   if (call.on_gpu()) {
     cuda::norm(problem, call.stream());
   } else {

@@ -1,6 +1,7 @@
 // Running a norm, for the norm ops and for the ops that take one in.
 #pragma once
 
+#include "common/quantised.h"
 #include "ops/call.h"
 
 namespace fusedops::ops {
@@ -15,6 +16,7 @@ struct NormOptions {
   OptionalTensor seed = {};
   std::optional<ScalarType> copy_type = std::nullopt;  // of a second y
   bool overwrites_x = false;                           // with y, so x must be dense and have its type
+  Float8Rows rounded = {};                             // if present, it takes the place of y
 };
 
 struct Normed {

@@ -97,6 +97,10 @@ Dtype dtype_of(ScalarType type) {
   return type == ScalarType::BFloat16 ? Dtype::kBFloat16 : Dtype::kNone;
 }
 
+Dtype stored_dtype(ScalarType type) {
+  return type == ScalarType::Char ? Dtype::kInt8 : type == ScalarType::Float8_e4m3fn ? Dtype::kFloat8 : dtype_of(type);
+}
+
 const char* type_name(ScalarType type) {
   const KnownType* found = known(&KnownType::type, type);
   return found ? found->name : "of another type";

@@ -10,6 +10,7 @@ namespace fusedops::ops {
 
 // kNone for every type that the kernels do not compute in.
 Dtype dtype_of(ScalarType type);
+Dtype stored_dtype(ScalarType type);  // which knows the 8-bit types too
 const char* type_name(ScalarType type);
 
 // A result's type travels as a number, as TYPE_NUMBERS in fusedops/ops/library.py has it. A ScalarType argument would

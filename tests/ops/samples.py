@@ -122,6 +122,7 @@ def samples(device, dtype=torch.float16):
         "_linear_add_norm": projected,
         "_norm": general,
         "_add_norm": general,
+        "_norm_float8": general | {"weight_offset": 0.0, "rounds_scale": False, "lifts_zero": True},
         "_add_norm_and_copy": general | {"weight_offset": 0.0, "dropout_p": 0.0, "seed": None, "copy_dtype": own},
         "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": own, "k_dtype": wide},
         "_linear": gated,

@@ -34,9 +34,11 @@ KERNELS = [
     "linear_loss",
     "rotary",
     "linear_hopper",
+    "linear_float32_hopper",
     "linear_few_rows",
     "linear_few_rows_hopper",
     "linear_epilogue",
+    "linear_widen",
 ]
 
 

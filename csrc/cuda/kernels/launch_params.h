@@ -95,6 +95,11 @@ struct HopperLinearParams {
   LinearGroup group;
 };
 
+struct Float32LinearParams {
+  TensorMap x;
+  LinearGroup group;
+};
+
 struct FewRowsParams {
   static constexpr int kMaxRows = 16;
   static constexpr int kTileColumns = 16;

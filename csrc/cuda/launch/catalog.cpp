@@ -250,6 +250,10 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 4, 4096, Activation::kSilu, true, false, false, 1, narrow);
   add(kFloat, 128, 768, Activation::kGelu, false, false, true);
   add(kFloat, 128, 768, Activation::kSilu, true, false, false);
+  add(kFloat, 1, 768, Activation::kGelu, false, false, true);
+  add(kFloat, 4096, 768, Activation::kGelu, false, false, true);
+  add(kFloat, 4096, 768, Activation::kNone, false, false, false, 3);
+  add(kFloat, 4096, 768, Activation::kSilu, true, true, false, 1, kNone, kFloat);
 
   const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone) {
     const LinearProblem problem = {rows(narrow), rows(narrow), {},
@@ -266,6 +270,37 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add_rotating(64, 64, &card);
   add_rotating(16, 64, nullptr);
   add_rotating(1, 128, &card, narrow);
+}
+
+void add_quantised(Catalog& catalog, const Card& card, Dtype narrow) {
+  constexpr Dtype kInt8 = Dtype::kInt8, kFloat8 = Dtype::kFloat8;
+  const auto add = [&](Dtype x, Dtype weight, int count, bool gated, Dtype gain, int head_dim, bool fast_sums) {
+    const EpilogueProblem after = {
+        rows(narrow), rows(gated ? kNone : narrow), {}, {}, count, 2048, gated ? Activation::kSilu : Activation::kNone};
+    const LinearProblem problem = {rows(x),      rows(weight), rows(gated ? weight : kNone),
+                                   false,        4096,         after,
+                                   rows(kFloat), rows(kFloat), rows(kFloat)};
+    LinearGroup group = {{problem, problem, problem}, head_dim > 0 ? kMaxSiblings : 1, rows(gain)};
+    group.rotation = {head_dim, count};
+    group.allows_fast_sums = fast_sums;
+    if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
+  };
+  add(narrow, kInt8, 1, true, narrow, 0, false);
+  add(narrow, kInt8, 1, false, narrow, 128, false);
+  add(narrow, kFloat8, 16, true, kNone, 0, false);
+  add(narrow, kFloat8, 1, false, kNone, 0, false);
+  add(narrow, kInt8, 64, true, kNone, 0, false);
+  for (const bool fast_sums : {true, false}) {
+    add(kFloat8, kFloat8, 8192, true, kNone, 0, fast_sums);
+    add(kFloat8, kFloat8, 8192, false, kNone, 0, fast_sums);
+    add(kFloat8, kFloat8, 8192, false, kNone, 64, fast_sums);
+    add(kFloat8, kFloat8, 100, false, kNone, 0, fast_sums);
+  }
+  catalog.push_back({widen_variant({rows(kInt8), rows(kFloat), rows(narrow), 1, 4096}), true});
+  catalog.push_back({widen_variant({rows(kFloat8), rows(kFloat), rows(kFloat), 1, 7}), true});
+  NormProblem norm = {rows(narrow), rows(narrow), rows(narrow), {}, rows(narrow), rows(narrow), 1, 2048};
+  norm.rounded.values = rows(kFloat8);
+  if (card.has_wgmma()) catalog.push_back({norm_variant(norm, card), true});
 }
 
 void add_experts(Catalog& catalog, const Card& card, Dtype narrow) {
@@ -318,6 +353,7 @@ std::vector<CatalogEntry> catalog(const Card& card) {
   add_row_backwards(entries, narrow);
   add_rotary(entries, narrow);
   add_linears(entries, card, narrow);
+  add_quantised(entries, card, narrow);
   add_experts(entries, card, narrow);
   return entries;
 }

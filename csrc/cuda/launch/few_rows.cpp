@@ -18,6 +18,9 @@ constexpr int kMaxNormalisedRows = 4, kNormalisedBytes = 32 << 10;
 
 bool normalises(const LinearGroup& group) { return group.gain.dtype != Dtype::kNone; }
 
+// Of a box of weights.
+int step_depth(const LinearProblem& problem) { return kBoxRowBytes / size_of(problem.weight.dtype); }
+
 bool can_normalise(const LinearGroup& group, int depth, int bytes) {
   const LinearProblem& problem = group.parts[0];
   const Index rows = problem.epilogue.rows;
@@ -42,10 +45,10 @@ HopperTile hopper_tile(const LinearGroup& group, const Card& card) {
   HopperTile tile = {rows, kBoxColumns * (is_wide ? 2 : 1), 0, 1};
   tile.count = group.tiles(problem.is_gated() ? kBoxColumns : tile.columns);
   while (tile.splits < HopperParams::kMaxSplits && 2 * tile.splits * Index(tile.count) <= card.sms &&
-         2 * tile.splits * kMinSteps * kBoxColumns <= problem.depth) {
+         2 * tile.splits * kMinSteps * step_depth(problem) <= problem.depth) {
     tile.splits *= 2;
   }
-  const Index boxes = Index(ceil_div(problem.depth, kBoxColumns * tile.splits)) * tile.columns / kBoxColumns;
+  const Index boxes = Index(ceil_div(problem.depth, step_depth(problem) * tile.splits)) * tile.columns / kBoxColumns;
   if (boxes >= kLongBoxes && tile.splits < HopperParams::kMaxSplits && tile.splits * Index(tile.count) <= card.sms)
     tile.splits *= 2;
   return tile;
@@ -55,8 +58,8 @@ bool suits_hopper(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
   if (!card.has_wgmma() || problem.epilogue.rows > HopperParams::kMaxRows) return false;
   if (!normalises(group)) return true;
-  const int steps = ceil_div(problem.depth, kBoxColumns * hopper_tile(group, card).splits);
-  return can_normalise(group, steps * kBoxColumns, HopperParams::kNormalisedBytes);
+  const int steps = ceil_div(problem.depth, step_depth(problem) * hopper_tile(group, card).splits);
+  return can_normalise(group, steps * step_depth(problem), HopperParams::kNormalisedBytes);
 }
 
 bool suits_any_card(const LinearGroup& group, const Card& card) {
@@ -72,6 +75,7 @@ Variant hopper_variant(const LinearGroup& group, HopperTile tile) {
           kWarpgroupSize + kWarpSize,
           HopperParams::kSharedBytes,
           {{"kType", problem.x.dtype},
+           {"kStored", problem.weight.dtype},
            {"kRows", tile.rows},
            {"kTileN", tile.columns},
            {"kTransposed", problem.weight_transposed},
@@ -87,6 +91,7 @@ Variant any_card_variant(const LinearGroup& group) {
           8 * kWarpSize,
           normalises(group) ? kNormalisedBytes : 0,
           {{"kType", problem.x.dtype},
+           {"kStored", problem.weight.dtype},
            {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
            {"kActivation", problem.epilogue.activation},
            {"kGated", problem.is_gated()},
@@ -108,7 +113,7 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
 
 bool suits_few_rows(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  return !problem.epilogue.keeps() && problem.depth % kWidestRun == 0 &&
+  return !is_byte(problem.x.dtype) && !problem.epilogue.keeps() && problem.depth % kWidestRun == 0 &&
          (suits_hopper(group, card) || suits_any_card(group, card));
 }
 

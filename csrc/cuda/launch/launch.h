@@ -76,6 +76,9 @@ bool try_linear(const LinearGroup& group, const Stream& stream);
 Variant epilogue_variant(const EpilogueProblem& problem);
 void epilogue(const EpilogueProblem& problem, const Stream& stream);
 
+Variant widen_variant(const WideningProblem& problem);
+void widen(const WideningProblem& problem, const Stream& stream);
+
 struct CatalogEntry {
   Variant variant;
   bool hot;  // common models spend their time here, so it must not spill

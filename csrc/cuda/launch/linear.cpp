@@ -5,6 +5,7 @@
 #include "cuda/launch/alignment.h"
 #include "cuda/launch/few_rows.h"
 #include "cuda/launch/launch.h"
+#include "cuda/launch/linear_float32.h"
 #include "cuda/launch/linear_maps.h"
 #include "cuda/launch/linear_tiles.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 constexpr Kernel kHopper = {"linear/hopper.cuh", "fusedops_linear_hopper"};
 constexpr Kernel kEpilogue = {"linear/epilogue.cuh", "fusedops_linear_epilogue"};
+constexpr Kernel kWiden = {"linear/widen.cuh", "fusedops_linear_widen"};
 constexpr int kEpilogueThreads = 256;
 
 template <class Test>
@@ -21,8 +23,30 @@ bool all_parts(const LinearGroup& group, Test test) {
 }
 
 bool reads_whole_runs(const LinearProblem& problem) {
-  return is_aligned(problem.x, kWidestRun) && is_aligned(problem.weight, kWidestRun) &&
-         is_aligned(problem.up_weight, kWidestRun);
+  return is_aligned(problem.x, kWidestAccess) && is_aligned(problem.weight, kWidestAccess) &&
+         is_aligned(problem.up_weight, kWidestAccess);
+}
+
+// One kernel reads all the weights, and those in 8 bits only along their inputs.
+bool has_readable_weights(const LinearGroup& group) {
+  const LinearProblem& first = group.parts[0];
+  return all_parts(group, [&](const LinearProblem& part) {
+    return part.weight.dtype == first.weight.dtype && part.weight_transposed == first.weight_transposed &&
+           (!part.is_gated() || part.up_weight.dtype == part.weight.dtype) &&
+           (!is_byte(part.weight.dtype) || (!part.weight_transposed && part.depth % kFloat8Step == 0));
+  });
+}
+
+// The tiled kernel takes 16 bits on both sides, or FP8 on both.
+bool has_tiled_types(const LinearProblem& part) {
+  const auto in_pairs = [](const Rows& scales) {
+    return scales.dtype == Dtype::kNone ||
+           (scales.dtype == Dtype::kFloat32 &&
+            (scales.stride == 0 || (scales.stride == 1 && is_aligned(scales.data, scales.dtype, 0, 2))));
+  };
+  if (part.x.dtype != part.weight.dtype || !is_byte(part.x.dtype)) return part.x.dtype == part.weight.dtype;
+  return part.x.dtype == Dtype::kFloat8 && part.x_scale.dtype == Dtype::kFloat32 && in_pairs(part.scale) &&
+         in_pairs(part.up_scale);
 }
 
 // A tile holds whole heads, and a lane both channels of each pair.
@@ -40,7 +64,7 @@ bool beats_the_library(const LinearGroup& group, const Card& card) {
   constexpr Index kLargeProduct = Index(1) << 36;  // multiplications
   const LinearProblem& problem = group.parts[0];
   const EpilogueProblem& first = problem.epilogue;
-  if (problem.depth <= kShortDepth || group.rotation.head_dim > 0) return true;
+  if (problem.depth <= kShortDepth || group.rotation.head_dim > 0 || is_byte(problem.x.dtype)) return true;
   if (group.count > 1) return first.rows * problem.depth < kLargeProduct / group.tiles(1);
   if (is_one_wave(group, card) && problem.depth <= kLongDepth) return true;
   const bool gains =
@@ -57,19 +81,22 @@ bool suits_tiles(const LinearGroup& group, const Card& card) {
   if (problem.epilogue.rows > kMaxRows || !beats_the_library(group, card)) return false;
   return all_parts(group, [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
-    return is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 && is_aligned(after.bias, 2) &&
-           is_aligned(after.residual, kWidestRun);
+    return has_tiled_types(part) && is_aligned(after.y, kWidestRun) && after.columns % kWidestRun == 0 &&
+           is_aligned(after.bias, 2) && is_aligned(after.residual, kWidestRun);
   });
 }
 
-enum class Product { kLibrary, kFewRows, kTiled };
+enum class Product { kLibrary, kFewRows, kTiled, kFloat32 };
 
 // Past 16 rows the tiled kernel is the faster, where it takes the group at all. It cannot write caches, and is still
 // the faster with a rotary after it.
 Product product_for(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  if (problem.x.dtype == Dtype::kFloat32 || problem.depth == 0 || !all_parts(group, reads_whole_runs) ||
-      (group.rotation.head_dim > 0 && !can_rotate(group.rotation, problem.x.dtype))) {
+  const Dtype dtype = problem.epilogue.y.dtype;
+  if (!has_readable_weights(group)) return Product::kLibrary;
+  if (dtype == Dtype::kFloat32) return suits_float32(group, card) ? Product::kFloat32 : Product::kLibrary;
+  if (problem.depth == 0 || !all_parts(group, reads_whole_runs) ||
+      (group.rotation.head_dim > 0 && !can_rotate(group.rotation, dtype))) {
     return Product::kLibrary;
   }
   const bool has_few_rows = suits_few_rows(group, card);
@@ -86,7 +113,9 @@ Variant hopper_variant(const LinearGroup& group, LinearTile tile) {
   return {kHopper,
           3 * kWarpgroupSize,
           kHopperSharedBytes,
-          {{"kType", problem.x.dtype},
+          {{"kType", after.y.dtype},
+           {"kFloat8", is_byte(problem.x.dtype)},
+           {"kPromotes", promotes(group)},
            {"kTileM", tile.rows},
            {"kTileN", tile.columns},
            {"kPingPong", tile.ping_pong},
@@ -145,8 +174,9 @@ bool is_new_layer(const LinearGroup& group, const Card& card) {
   const LinearProblem& first = group.parts[0];
   const EpilogueProblem& after = first.epilogue;
   return seen
-      .insert({&card, first.x.dtype, first.up_weight.dtype, after.bias.dtype, after.residual.dtype, after.activation,
-               first.depth, group.tiles(1), group.rotation.head_dim, first.weight_transposed, after.keeps()})
+      .insert({&card, first.weight.dtype, first.up_weight.dtype, after.bias.dtype, after.residual.dtype,
+               after.activation, first.depth, group.tiles(1), group.rotation.head_dim, first.weight_transposed,
+               after.keeps()})
       .second;
 }
 
@@ -163,7 +193,7 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
     const Product product = product_for(group, card);
     if (product == Product::kLibrary) {
       if (after.has_work()) variants.push_back(epilogue_variant(after));
-    } else if (product == Product::kFewRows || is_one_wave(group, card)) {
+    } else if (product != Product::kTiled || is_one_wave(group, card)) {
       variants.push_back(linear_variant(group, card));
     } else {  // a tile that wins only between two of these numbers of rows must be built too
       for (const LinearTile tile : possible_tiles(group, card)) variants.push_back(hopper_variant(group, tile));
@@ -177,8 +207,9 @@ std::vector<Variant> relatives_of(LinearGroup group, const Card& card) {
 bool takes_linear(const LinearGroup& group, const Card& card) { return product_for(group, card) != Product::kLibrary; }
 
 Variant linear_variant(const LinearGroup& group, const Card& card) {
-  return product_for(group, card) == Product::kFewRows ? few_rows_variant(group, card)
-                                                       : hopper_variant(group, tile_for(group, card));
+  const Product product = product_for(group, card);
+  if (product == Product::kFloat32) return float32_variant(group, card);
+  return product == Product::kFewRows ? few_rows_variant(group, card) : hopper_variant(group, tile_for(group, card));
 }
 
 bool try_linear(const LinearGroup& group, const Stream& stream) {
@@ -188,7 +219,10 @@ bool try_linear(const LinearGroup& group, const Stream& stream) {
     if (is_new_layer(group, stream.card())) stream.load(relatives());
     return false;
   }
-  (product == Product::kFewRows ? launch_few_rows : launch_hopper)(group, stream, relatives);
+  const auto launch = product == Product::kFloat32   ? launch_float32
+                      : product == Product::kFewRows ? launch_few_rows
+                                                     : launch_hopper;
+  launch(group, stream, relatives);
   return true;
 }
 
@@ -207,6 +241,20 @@ Variant epilogue_variant(const EpilogueProblem& problem) {
 void epilogue(const EpilogueProblem& problem, const Stream& stream) {
   const Index vectors = problem.rows * (problem.columns / vector_for(problem));
   stream.launch(epilogue_variant(problem), ceil_div<Index>(vectors, kEpilogueThreads), problem);
+}
+
+Variant widen_variant(const WideningProblem& problem) {
+  const int vector = widest_vector(kWidestRun, problem.width, {problem.source, problem.y});
+  return {kWiden,
+          kEpilogueThreads,
+          0,
+          {{"kType", problem.y.dtype}, {"kStored", problem.source.dtype}, {"kVector", vector}}};
+}
+
+void widen(const WideningProblem& problem, const Stream& stream) {
+  const Index vectors =
+      problem.rows * (problem.width / widest_vector(kWidestRun, problem.width, {problem.source, problem.y}));
+  stream.launch(widen_variant(problem), ceil_div<Index>(vectors, kEpilogueThreads), problem);
 }
 
 }  // namespace fusedops::cuda

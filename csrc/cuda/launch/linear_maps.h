@@ -5,8 +5,10 @@
 
 namespace fusedops::cuda {
 
+// A map counts in 16 bits, whatever the type. So a box has kBoxRowBytes in each row.
 inline TensorMap map_matrix(const Stream& stream, const Rows& matrix, Index rows, Index columns, int box_rows) {
-  return stream.tensor_map(matrix.data, columns, {{rows, matrix.stride}}, box_rows);
+  const auto halves = [&](Index elements) { return elements * size_of(matrix.dtype) / 2; };
+  return stream.tensor_map(matrix.data, halves(columns), {{rows, halves(matrix.stride)}}, box_rows);
 }
 
 // `weight` is the part's own, or its `up_weight`.

@@ -23,6 +23,10 @@ constexpr Choice kSquare = {{128, 128, true, 2}, 0.415f, 1.5f};
 constexpr Choice kWide = {{128, 192, true, 2}, 0.53f, 2.2f};
 constexpr Choice kTall = {{192, 128, true, 2}, 0.55f, 2.2f};  // for a gate, whose halves must be whole boxes
 constexpr Choice kShared = {{128, 256, false, 2}, 0.66f, 1.8f};
+constexpr Choice kPromoting = {{128, 128, false, 2}, 0.415f, 1.f};
+
+// In 16-bit elements.
+int depth_of(const LinearProblem& problem) { return problem.depth * size_of(problem.x.dtype) / 2; }
 
 bool rotates(const LinearGroup& group) { return group.rotation.head_dim > 0; }
 
@@ -30,11 +34,11 @@ template <class Visit>
 void each_one_wave_tile(const LinearGroup& group, Visit visit) {
   const LinearProblem& problem = group.parts[0];
   const bool allows_any_width = !problem.is_gated() && !rotates(group), keeps = problem.epilogue.keeps();
-  if (allows_any_width && problem.depth >= kMinSplitDepth) visit(kSplit);
+  if (allows_any_width && depth_of(problem) >= kMinSplitDepth) visit(kSplit);
   if (allows_any_width) visit(kTiny);
   visit(kSmall);
   if (!keeps) visit(kMedium);
-  if (!keeps && allows_any_width) visit(kLarge);
+  if (!keeps && allows_any_width && !promotes(group)) visit(kLarge);
 }
 
 int tiles_across(const LinearGroup& group, LinearTile tile) {
@@ -44,6 +48,7 @@ int tiles_across(const LinearGroup& group, LinearTile tile) {
 template <class Visit>
 void each_choice(const LinearGroup& group, Visit visit) {
   const LinearProblem& problem = group.parts[0];
+  if (promotes(group)) return visit(kPromoting);
   visit(kSquare);
   // The larger ping-pong tiles leave no registers for a residual or for rotary's tables.
   const bool has_room = !rotates(group) && problem.epilogue.residual.dtype == Dtype::kNone;
@@ -56,8 +61,9 @@ float microseconds(const LinearGroup& group, const Choice& choice, const Card& c
   const LinearProblem& problem = group.parts[0];
   const Index waves = ceil_div<Index>(cluster_tiles(group, choice.tile), card.sms / choice.tile.cluster);
   const float work = problem.is_gated() ? 0.7f : problem.epilogue.activation == Activation::kNone ? 1.f : 1.6f;
-  return waves * ceil_div(problem.depth, kBoxColumns) * choice.step +
-         (choice.tile.ping_pong ? 1 : waves) * work * choice.epilogue;
+  const float scaling = is_byte(problem.x.dtype) ? 0.5f : 0.f;
+  return waves * ceil_div(depth_of(problem), kBoxColumns) * choice.step +
+         (choice.tile.ping_pong ? 1 : waves) * (work + scaling) * choice.epilogue;
 }
 
 }  // namespace
@@ -75,7 +81,7 @@ LinearTile tile_for(const LinearGroup& group, const Card& card) {
   });
   if (smallest) return *smallest;
   if (group.parts[0].epilogue.rows <= kSmall.rows) return kSmall;
-  Choice best = kSquare;
+  Choice best = promotes(group) ? kPromoting : kSquare;
   each_choice(group, [&](const Choice& choice) {
     if (microseconds(group, choice, card) < microseconds(group, best, card)) best = choice;
   });

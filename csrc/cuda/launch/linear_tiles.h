@@ -17,6 +17,9 @@ struct LinearTile {
   int blocks() const { return cluster * splits; }
 };
 
+// Whether FP8 sums leave the tensor cores after each step, to be added in fp32. That takes twice the registers.
+inline bool promotes(const LinearGroup& group) { return is_byte(group.parts[0].x.dtype) && !group.allows_fast_sums; }
+
 // The pieces of work, each for one cluster.
 Index cluster_tiles(const LinearGroup& group, LinearTile tile);
 

@@ -42,6 +42,7 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kTotal", problem.total.dtype},
            {"kY", problem.y.dtype},
            {"kYCopy", problem.y_copy.dtype},
+           {"kRounds", problem.rounded.values.dtype != Dtype::kNone},
            {"kCentered", problem.centered},
            {"kDropout", problem.dropout.is_on()},
            {"kVector", layout.vector},

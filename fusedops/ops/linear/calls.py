@@ -1,20 +1,40 @@
 """The products' forward ops."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fusedops.ops.call import Call, Operand
+from fusedops.ops.library import TYPE_NUMBERS
 from fusedops.ops.rotary.calls import HeadNorms
 from fusedops.ops.traits import ROW_AXES, Lowering, PerToken, Way, along, lower_precision
 
 Layer = tuple[Operand, Operand | None]  # a weight and its bias
 
 
-def empty_product(x: Tensor, weight: Tensor | None) -> Tensor:
-    return x.new_empty(0 if weight is None else (*x.shape[:-1], weight.shape[0]))
+def empty_product(x: Tensor, weight: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty(0 if weight is None else (*x.shape[:-1], weight.shape[0]), dtype=dtype)
+
+
+class Quantised(Call):
+    """A weight or an x with a scale is in int8 or FP8. The scale has an entry for each of its rows, or one for all."""
+
+    scale0: Operand | None = None  # these go with `weight_names`, in their order
+    scale1: Operand | None = None
+    scale2: Operand | None = None
+    x_scale: Operand | None = None
+    dtype: int = 0  # with that, the results' type, as an index into TYPE_NUMBERS
+    fast_sums: bool = False  # FP8 products may stay in the tensor cores' short sums
+
+    NAMES: ClassVar = ("scale0", "scale1", "scale2", "x_scale", "dtype", "fast_sums")
+
+    def weight_names(self) -> list[str]:
+        return [name for name in self.defaults if "weight" in name and getattr(self, name) is not None]
+
+    def result_type(self) -> torch.dtype | None:
+        return None if self.x_scale is None else TYPE_NUMBERS[self.dtype]
 
 
 class InputNorm(Call):
@@ -43,12 +63,15 @@ class GatedLayer(OneLayer):
     residual: Operand | None = None
 
 
-class LinearCall(GatedLayer, InputNorm, op="_linear"):
+class LinearCall(GatedLayer, InputNorm, Quantised, op="_linear"):
     lowering = Lowering.DENSE_RESULTS
     per_token = PerToken(
         rows=("x", "residual"),
         shared=("weight", "bias", "activation", "up_weight", "up_bias", "gain", "eps", "gain_offset"),
     )
+
+    def fake(self) -> Any:
+        return empty_product(self.x, self.weight, self.result_type())
 
 
 class LinearNormCall(OneLayer, op="_linear_norm"):
@@ -71,7 +94,7 @@ class LinearAddNormCall(LinearNormCall, op="_linear_add_norm"):
         return super().fake(), super().fake()
 
 
-class Siblings(Call):
+class Siblings(Quantised):
     """Up to three layers on one input. An absent layer's result is empty."""
 
     x: Operand
@@ -95,7 +118,7 @@ class Siblings(Call):
         return [(self.weight0, self.bias0), (self.weight1, self.bias1), (self.weight2, self.bias2)]
 
     def fake(self) -> tuple[Tensor, ...]:
-        return tuple(empty_product(self.x, weight) for weight, _ in self.layers())
+        return tuple(empty_product(self.x, weight, self.result_type()) for weight, _ in self.layers())
 
 
 SIBLING_LAYERS = ("weight0", "bias0", "weight1", "bias1", "weight2", "bias2")
@@ -133,7 +156,7 @@ class LinearCacheRotaryCall(Siblings, HeadNorms, op="_linear_cache_rotary"):
     lowering = Lowering.ANY_STRIDES
 
     def fake(self) -> Any:
-        return empty_product(self.x, self.weight0)
+        return empty_product(self.x, self.weight0, self.result_type())
 
 
 class PublicLinearCall(OneLayer, op="linear"):

@@ -11,8 +11,8 @@ from fusedops.ops.library import TYPE_NUMBERS, type_number
 from fusedops.ops.traits import ROW_AXES, Autocast, Lowering, PerToken, along
 
 
-class NormCall(Call, op="_norm"):
-    """norm(dropout(x) + residual) * (weight + weight_offset) + bias. It is LayerNorm if `centered`, else RMSNorm."""
+class Norm(Call):
+    """norm(x + residual) * (weight + weight_offset) + bias. It is LayerNorm if `centered`, else RMSNorm."""
 
     x: Operand
     residual: Operand | None = None
@@ -22,10 +22,14 @@ class NormCall(Call, op="_norm"):
     centered: bool = False
     dtype: int  # of the result, as an index into TYPE_NUMBERS
     weight_offset: float = 0.0
-    dropout_p: float = 0.0
-    seed: Operand | None = None
 
     lowering = Lowering.DENSE_RESULTS
+
+
+class NormCall(Norm, op="_norm"):
+    dropout_p: float = 0.0  # of x
+    seed: Operand | None = None
+
     per_token: ClassVar[PerToken | None] = PerToken(
         rows=("x", "residual"), shared=("weight", "bias", "eps", "centered", "dtype", "weight_offset", "dropout_p")
     )
@@ -54,6 +58,22 @@ class AddNormAndCopyCall(AddNormCall, op="_add_norm_and_copy"):
 
     def fake(self) -> tuple[Tensor, ...]:
         return *super().fake(), self.x.new_empty(self.x.shape, dtype=TYPE_NUMBERS[self.copy_dtype])
+
+
+class Float8NormCall(Norm, op="_norm_float8"):
+    """Gives the result in FP8, each row's scale, and the sum, which without a residual is empty."""
+
+    rounds_scale: bool  # to the result's type
+    lifts_zero: bool  # a row of zeros gets the scale of a row of ones
+
+    def fake(self) -> tuple[Tensor, ...]:
+        x, residual = self.x, self.residual
+        total = x.new_empty(0) if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+        return (
+            x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
+            x.new_empty(*x.shape[:-1], 1, dtype=torch.float32),
+            total,
+        )
 
 
 class NormBackwardCall(Call, op="_norm_backward"):

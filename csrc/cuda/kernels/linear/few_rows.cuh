@@ -3,10 +3,13 @@
 //
 // The weights are the tensor cores' A operand and x is B, both loaded straight into registers, 16 bytes a lane. That
 // deals out the depth in another order than the instruction's, which a sum does not mind if both operands agree.
+// Weights in 8 bits are widened just before their product.
 #pragma once
 
 #include "linear/activation.cuh"
 #include "linear/input_norm.cuh"
+#include "linear/scales.cuh"
+#include "ptx/bytes.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
@@ -17,12 +20,16 @@ namespace fusedops {
 
 constexpr int kWarps = Config::kThreads / kWarpSize, kColumns = FewRowsParams::kTileColumns;
 constexpr int kRowGroups = Config::kRows / 8, kMatrices = Config::kGated ? 2 : 1;
-constexpr int kStepDepth = kQuad * kRun;
-constexpr int kSteps = kMatrices * kRowGroups == 1 ? 8 : 4;  // loaded together: as many as fit the registers
+constexpr bool kWidens = is_byte(Config::kStored);
+constexpr int kRuns = kWidens ? 2 : 1;  // of x, for one load of weights
+constexpr int kStepDepth = kQuad * kRuns * kRun;
+
+// Loaded together: as many as fit the registers.
+constexpr int kSteps = kMatrices * kRowGroups == 1 ? 8 / kRuns : kMatrices * kRowGroups == 2 ? 4 : 4 / kRuns;
 constexpr int kRoundDepth = kWarps * kSteps * kStepDepth;
 
 using Sums = float[kMatrices][kRowGroups][4];
-using Inputs = Run[kSteps][kRowGroups];
+using Inputs = Run[kSteps][kRowGroups][kRuns];
 using Weights = uint4[kSteps][kMatrices][2];
 
 // What a block loads at once: part of the depth of one tile.
@@ -40,16 +47,17 @@ class Round {
   }
 
   FUSEDOPS_INLINE int lane_depth(int step) const {
-    return start_ + (threadIdx.x / kWarpSize * kSteps + step) * kStepDepth + lane_in_quad() * kRun;
+    return start_ + (threadIdx.x / kWarpSize * kSteps + step) * kStepDepth + lane_in_quad() * kRuns * kRun;
   }
 
   FUSEDOPS_INLINE void load(Weights& weights) const {
 #pragma unroll
     for (int row = 0; row < 2 * kMatrices; ++row) {
-      const Scalar* source = weights_of(row / 2, lane_row() + 8 * (row % 2));
+      const char* source = weights_of(row / 2, lane_row() + 8 * (row % 2));
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        weights[step][row / 2][row % 2] = load_streaming(source + lane_depth(step), lane_depth(step) < depth());
+        weights[step][row / 2][row % 2] =
+            load_streaming(source + lane_depth(step) * size_of(Config::kStored), lane_depth(step) < depth());
       }
     }
   }
@@ -60,7 +68,9 @@ class Round {
     for (int i = 0; i < kSteps * kRowGroups; ++i) {
       const int step = i / kRowGroups, row = 8 * (i % kRowGroups) + lane_row();
       const bool exists = row < params_.group.parts[0].epilogue.rows && lane_depth(step) < depth();
-      inputs[step][i % kRowGroups] = exists ? Run::load(row_of(x, row), lane_depth(step)) : Run{};
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        inputs[step][i % kRowGroups][run] = exists ? Run::load(row_of(x, row), lane_depth(step) + run * kRun) : Run{};
     }
   }
 
@@ -68,10 +78,11 @@ class Round {
   FUSEDOPS_INLINE int depth() const { return params_.group.parts[0].depth; }
 
   // A column past the last reads the last.
-  FUSEDOPS_INLINE const Scalar* weights_of(int matrix, int column) const {
+  FUSEDOPS_INLINE const char* weights_of(int matrix, int column) const {
     const LinearProblem& problem = params_.group.parts[tile().part];
-    return row_of(matrix == 0 ? problem.weight : problem.up_weight,
-                  min(tile().column + column, problem.epilogue.columns - 1));
+    const Rows& weight = matrix == 0 ? problem.weight : problem.up_weight;
+    return static_cast<const char*>(weight.data) +
+           min(tile().column + column, problem.epilogue.columns - 1) * weight.stride * size_of(Config::kStored);
   }
 
   const FewRowsParams& params_;
@@ -88,17 +99,23 @@ FUSEDOPS_INLINE Rows normalise(const LinearGroup& group) {
   return normalised;
 }
 
+// The pair of weights with this number, in 16 bits.
+FUSEDOPS_INLINE u32 pair_of(const uint4& weights, int pair) {
+  const u32 words[] = {weights.x, weights.y, weights.z, weights.w};
+  if constexpr (kWidens) return widen_pair<Config::kType, Config::kStored>(words[pair / 2], pair % 2 * 2);
+  return words[pair];
+}
+
 FUSEDOPS_INLINE void multiply(Sums& sums, const Weights& weights, const Inputs& inputs) {
 #pragma unroll
-  for (int i = 0; i < kSteps * kRowGroups; ++i) {
-    const int step = i / kRowGroups, rows = i % kRowGroups;
-    const Run& b = inputs[step][rows];
+  for (int i = 0; i < kSteps * kMatrices * 2 * kRuns; ++i) {
+    const int pair = i % (2 * kRuns) * 2, matrix = i / (2 * kRuns) % kMatrices, step = i / (2 * kRuns) / kMatrices;
+    const auto& [upper, lower] = weights[step][matrix];
+    const u32 a[4] = {pair_of(upper, pair), pair_of(lower, pair), pair_of(upper, pair + 1), pair_of(lower, pair + 1)};
 #pragma unroll
-    for (int matrix = 0; matrix < kMatrices; ++matrix) {
-      const auto& [upper, lower] = weights[step][matrix];
-      const u32 a[2][4] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
-      mma<Config::kType>(sums[matrix][rows], a[0], b.units[0], b.units[1]);
-      mma<Config::kType>(sums[matrix][rows], a[1], b.units[2], b.units[3]);
+    for (int rows = 0; rows < kRowGroups; ++rows) {
+      const u32* b = inputs[step][rows][pair / 4].units + pair % 4;
+      mma<Config::kType>(sums[matrix][rows], a, b[0], b[1]);
     }
   }
 }
@@ -109,13 +126,15 @@ class Result {
   static_assert(Config::kThreads >= Config::kRows * kColumns);
 
   // Called before the tile's last products, which hide these loads.
-  FUSEDOPS_INLINE Result(const LinearGroup& group, LinearGroup::Tile tile) {
-    const EpilogueProblem& after = group.parts[tile.part].epilogue;
+  FUSEDOPS_INLINE Result(const LinearGroup& group, LinearGroup::Tile tile) : part_(group.parts[tile.part]) {
+    const EpilogueProblem& after = part_.epilogue;
     const int row = threadIdx.x / kColumns, column = tile.column + threadIdx.x % kColumns;
     if (row >= after.rows || column >= after.columns) return;
     y_ = row_of(after.y, row) + column;
     if (after.bias.data) bias_ = row_of(after.bias, 0)[column];
     if (after.residual.data) residual_ = row_of(after.residual, row)[column];
+#pragma unroll
+    for (int matrix = 0; kWidens && matrix < kMatrices; ++matrix) scales_[matrix] = {scales_of(matrix), column};
   }
 
   // Adds up the warps' shares, and clears them.
@@ -134,6 +153,9 @@ class Result {
 #pragma unroll
       for (int i = 0; i < kWarps * kMatrices; ++i)
         totals[i % kMatrices] += shares[i / kMatrices][i % kMatrices][threadIdx.x];
+#pragma unroll
+      for (int matrix = 0; kWidens && matrix < kMatrices; ++matrix)
+        totals[matrix] *= scales_[matrix].value(scales_of(matrix));
       float y = activate<Config::kActivation, Config::kType>(totals[0] + to_float<Config::kType>(bias_));
       if constexpr (Config::kGated) y *= totals[kMatrices - 1];
       *y_ = from_float<Config::kType>(y + to_float<Config::kType>(residual_));
@@ -142,6 +164,10 @@ class Result {
   }
 
  private:
+  FUSEDOPS_INLINE const Rows& scales_of(int matrix) const { return matrix == 0 ? part_.scale : part_.up_scale; }
+
+  const LinearProblem& part_;
+  ArrivingScale scales_[kMatrices];
   Scalar* y_ = nullptr;
   Scalar bias_ = 0, residual_ = 0;
 };

@@ -1,17 +1,20 @@
 // Linear for up to 64 rows on Hopper, at the speed at which the weights arrive. The weights are wgmma's A operand, and
-// x is B. A cluster makes one tile of columns, and its blocks split the depth.
+// x is B. A cluster makes one tile of columns, and its blocks split the depth. Weights in 8 bits are widened on
+// their way to the tensor cores, through registers.
 //
 // A block takes under half of an SM, so the next launch fits beside it. Where the weights are settled, that launch
 // fills its stages with them while this one still runs, and memory stays busy from one kernel into the next.
 #pragma once
 
 #include "linear/row_epilogue.cuh"
+#include "ptx/bytes.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tiles/fragment.cuh"
 #include "tiles/pipeline.cuh"
+#include "tiles/swizzled.cuh"
 
 namespace fusedops {
 
@@ -19,10 +22,11 @@ using Params = HopperFewRowsParams;
 
 constexpr int kConsumerWarps = kWarpgroupSize / kWarpSize, kConsumerBarrier = 1;
 constexpr int kBoxes = Config::kTileN / kWgmmaRows, kBoxBytes = kWgmmaRows * kBoxRowBytes;
-constexpr int kStepDepth = kBoxColumns;
+constexpr int kStepDepth = kBoxRowBytes / size_of(Config::kStored);
+constexpr int kXBoxes = Config::kNormalises ? 0 : kStepDepth / kBoxColumns, kXBoxBytes = Config::kRows * kBoxRowBytes;
 
 // A stage holds the boxes of weights, and then x's. A normalised x stays whole instead, after the stages.
-constexpr int kStageBytes = kBoxes * kBoxBytes + (Config::kNormalises ? 0 : Config::kRows * kBoxRowBytes);
+constexpr int kStageBytes = kBoxes * kBoxBytes + kXBoxes * kXBoxBytes;
 constexpr int kNormalisedBytes = Config::kNormalises ? Params::kNormalisedBytes : 0;
 
 // Row r's epilogue is block r % splits's, whose `splits` rows of sums from r - r % splits on come one from each block.
@@ -69,9 +73,10 @@ class Producer {
     Cursor<kStages> at;
     for (int step = 0; step < work_.steps; ++step, at.advance()) {
       if (step == loaded_) load_next_weights();
-      if constexpr (!Config::kNormalises) {
-        tma_load(shared_address(shared_.stages[at.stage()]) + kBoxes * kBoxBytes, params_.x, shared_.pipeline.full(at),
-                 work_.depth_of(step), 0);
+#pragma unroll
+      for (int box = 0; box < kXBoxes; ++box) {
+        tma_load(shared_address(shared_.stages[at.stage()]) + kBoxes * kBoxBytes + box * kXBoxBytes, params_.x,
+                 shared_.pipeline.full(at), work_.depth_of(step) + box * kBoxColumns, 0);
       }
     }
   }
@@ -80,12 +85,13 @@ class Producer {
   FUSEDOPS_INLINE void load_next_weights() {
     shared_.pipeline.wait_until_empty(at_);
     // The box of x has only the rows that exist. Nothing reads the sums of the others.
-    const int x_rows = Config::kNormalises ? 0 : params_.group.parts[0].epilogue.rows;
+    const int x_rows = kXBoxes * params_.group.parts[0].epilogue.rows;
     Barrier& done = shared_.pipeline.expect(at_, kBoxes * kBoxBytes + x_rows * kBoxRowBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const TensorMap& map = params_.weights[Config::kGated ? box : work_.tile.part];
-      const int column = work_.tile.column + box * kWgmmaRows % kOutputColumns, depth = work_.depth_of(loaded_);
+      const int column = work_.tile.column + box * kWgmmaRows % kOutputColumns;
+      const int depth = work_.depth_of(loaded_) / (kStepDepth / kBoxColumns);  // a map counts in 16 bits
       tma_load_streaming(shared_address(shared_.stages[at_.stage()]) + box * kBoxBytes, map, done,
                          Config::kTransposed ? column : depth, Config::kTransposed ? depth : column);
     }
@@ -115,27 +121,68 @@ FUSEDOPS_INLINE void normalise(const LinearGroup& group, Shared& shared, const W
 
 using Sums = Fragment<Config::kRows>[kBoxes];
 
+// wgmma's B operand, at a depth within a step.
+FUSEDOPS_INLINE u64 describe_x(const Shared& shared, Descriptor stage, int step, int depth, int rows) {
+  if constexpr (Config::kNormalises)
+    return describe_runs(shared_address(shared.normalised + (step * kStepDepth + depth) / kRun * rows),
+                         rows * sizeof(Run));
+  return stage.at(kBoxes * kBoxBytes + depth / kBoxColumns * kXBoxBytes + depth % kBoxColumns * sizeof(Scalar));
+}
+
+// Each of these starts one step's products, and returns once those of the step before have ended.
+template <class DescribeX>
+FUSEDOPS_INLINE void multiply_in_place(Sums& sums, Descriptor stage, DescribeX x) {
+  wgmma_begin();
+#pragma unroll
+  for (int depth = 0; depth < kStepDepth; depth += kWgmmaDepth) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const int within = depth * (Config::kTransposed ? kBoxRowBytes : sizeof(Scalar));
+      wgmma<Config::kType, false, Config::kTransposed>(sums[box], stage.at(box * kBoxBytes + within), x(depth), true);
+    }
+  }
+  wgmma_commit();
+  wgmma_wait<1>();
+}
+
+// A part of a box is widened while the tensor cores read the part before it.
+template <class DescribeX>
+FUSEDOPS_INLINE void widen_and_multiply(Sums& sums, u32 stage, DescribeX x) {
+  constexpr int kParts = Config::kRows * kBoxes > 64 ? 4 : 2, kProducts = kStepDepth / kWgmmaDepth / kParts;
+  const SwizzledTile<kWgmmaRows, kBoxRowBytes> weights = {stage + 2 * lane_in_quad()};
+  const int row = threadIdx.x / kWarpSize * kFragmentRows + lane_row();
+#pragma unroll
+  for (int part = 0; part < kBoxes * kParts; ++part) {
+    const int box = part / kParts, first = part % kParts * kProducts;
+    u32 a[4 * kProducts];
+#pragma unroll
+    for (int i = 0; i < 4 * kProducts; ++i)
+      a[i] = load_shared_half(weights.address(row, 0, box * kWgmmaRows + i % 2 * 8, first + i / 4) + i / 2 % 2 * 8);
+#pragma unroll
+    for (u32& pair : a) pair = widen_pair<Config::kType, Config::kStored>(pair);
+    pin(a);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i)
+      wgmma<Config::kType, false>(sums[box], a + 4 * i, x((first + i) * kWgmmaDepth), true);
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
+}
+
 FUSEDOPS_INLINE void multiply(Sums& sums, Shared& shared, const Work& work, int rows) {
   Cursor<kStages> at, previous;
 #pragma unroll
   for (auto& box : sums) pin(box);
   for (int step = 0; step < work.steps; ++step, previous = at, at.advance()) {
     shared.pipeline.wait_until_full(at);
-    const Descriptor stage(shared_address(shared.stages[at.stage()]));
-    wgmma_begin();
-#pragma unroll
-    for (int depth = 0; depth < kStepDepth; depth += kWgmmaDepth) {
-      const int along_row = depth * sizeof(Scalar), run = (step * kStepDepth + depth) / kRun * rows;
-      const u64 x = Config::kNormalises ? describe_runs(shared_address(shared.normalised + run), rows * sizeof(Run))
-                                        : stage.at(kBoxes * kBoxBytes + along_row);
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        const u64 weights = stage.at(box * kBoxBytes + (Config::kTransposed ? depth * kBoxRowBytes : along_row));
-        wgmma<Config::kType, false, Config::kTransposed>(sums[box], weights, x, true);
-      }
+    const u32 stage = shared_address(shared.stages[at.stage()]);
+    const auto x = [&](int depth) { return describe_x(shared, Descriptor(stage), step, depth, rows); };
+    if constexpr (is_byte(Config::kStored)) {
+      widen_and_multiply(sums, stage, x);
+    } else {
+      multiply_in_place(sums, Descriptor(stage), x);
     }
-    wgmma_commit();
-    wgmma_wait<1>();
     if (step > 0) shared.pipeline.release(previous);
   }
   wgmma_wait<0>();

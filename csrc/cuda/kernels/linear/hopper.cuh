@@ -6,11 +6,15 @@
 // and each loads its share of the weights for all. Sibling products lie side by side, as one wide matrix.
 //
 // Where there are too few tiles to fill the card, the blocks of a cluster split one tile's depth instead.
+//
+// With FP8 operands a step covers as many bytes, so depths here count in 16 bits either way.
 #pragma once
 
 #include "linear/activation.cuh"
 #include "linear/depth_split.cuh"
+#include "linear/fragment_scales.cuh"
 #include "linear/rotation.cuh"
+#include "linear/tile_order.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/tma.cuh"
@@ -56,39 +60,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-// Tiles are visited in bands of rows, down each column of a band first, so that the tiles in flight share L2.
-class TileOrder {
- public:
-  struct Origin {
-    int row, part, column;
-  };
-
-  FUSEDOPS_INLINE explicit TileOrder(const Params& params)
-      : group_(params.group),
-        down_(ceil_div(int(group_.parts[0].epilogue.rows), kClusterRows)),
-        across_(group_.tiles(kOutputColumns)) {}
-
-  FUSEDOPS_INLINE u32 count() const { return down_ * across_; }
-  FUSEDOPS_INLINE static u32 first() { return blockIdx.x / kClusterBlocks; }
-  FUSEDOPS_INLINE static u32 step() { return gridDim.x / kClusterBlocks; }
-  FUSEDOPS_INLINE static int rank() { return blockIdx.x % kCluster; }
-
-  FUSEDOPS_INLINE Origin origin(u32 index) const {
-    const u32 band_start = index / (kBand * across_) * kBand, within = index % (kBand * across_);
-    const u32 height = min(kBand, down_ - band_start);
-    const int row = int(band_start + within % height) * kClusterRows + rank() * Config::kTileM, tile = within / height;
-    if constexpr (!Config::kSiblings) return {row, 0, tile * kOutputColumns};
-    const auto [part, column] = group_.tile(tile, kOutputColumns);
-    return {row, part, column};
-  }
-
- private:
-  static constexpr int kClusterRows = kCluster * Config::kTileM;
-  static constexpr int kBandRows = 2048;
-  static constexpr u32 kBand = kBandRows / kClusterRows;
-  const LinearGroup& group_;
-  u32 down_, across_;
-};
+using TileOrder = BandOrder<kOutputColumns, kCluster, kSplits>;
 
 // The tile's other rows hold whatever was there, and their results are not stored.
 FUSEDOPS_INLINE int rows_in(const Params& params, TileOrder::Origin origin) {
@@ -122,8 +94,10 @@ FUSEDOPS_INLINE void load_x(const Params& params, Shared& shared, Cursor<kStages
            shared.pipeline.full(at), depth, origin.row);
 }
 
+FUSEDOPS_INLINE int depth_of(const Params& params) { return params.group.parts[0].depth / (Config::kFloat8 ? 2 : 1); }
+
 FUSEDOPS_INLINE Split::Steps steps_of(const Params& params) {
-  return Split::own_steps(ceil_div(params.group.parts[0].depth, kTileDepth));
+  return Split::own_steps(ceil_div(depth_of(params), kTileDepth));
 }
 
 // The whole warp walks the loops and one lane starts the copies, so that their arguments lie in uniform registers.
@@ -137,7 +111,7 @@ FUSEDOPS_INLINE u32 early_steps(const Params& params) {
 template <class Load>
 FUSEDOPS_INLINE void load_early_steps(const Params& params, Shared& shared, Load load) {
   if (early_steps(params) == 0 || !is_producer() || !elect_one()) return;
-  const TileOrder::Origin origin = TileOrder(params).origin(TileOrder::first());
+  const TileOrder::Origin origin = TileOrder(params.group).origin(TileOrder::first());
 #pragma unroll 1
   for (u32 step = 0; step < early_steps(params); ++step)
     load(params, shared, {step}, origin, (steps_of(params).first + step) * kTileDepth);
@@ -148,19 +122,17 @@ FUSEDOPS_INLINE void prefetch_bias(const Params& params) {
   constexpr int kSectorColumns = 16;
   const int offset = (int(threadIdx.x) - kWarpgroupSize) * kSectorColumns;
   if (!Config::kBias || offset < 0 || offset >= kOutputColumns) return;
-  const TileOrder::Origin origin = TileOrder(params).origin(TileOrder::first());
+  const TileOrder::Origin origin = TileOrder(params.group).origin(TileOrder::first());
   const EpilogueProblem& after = params.group.parts[origin.part].epilogue;
   if (after.bias.data != nullptr && origin.column + offset < after.columns)
     prefetch_to_l2(static_cast<const Element<Config::kType>*>(after.bias.data) + origin.column + offset);
 }
 
 FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
-  const TileOrder order(params);
+  const TileOrder order(params.group);
   Cursor<kStages> at = {early_steps(params)};
   const Split::Steps steps = steps_of(params);
-  const auto end = [&] {
-    return kSplits == 1 ? params.group.parts[0].depth : (steps.first + steps.count) * kTileDepth;
-  };
+  const auto end = [&] { return kSplits == 1 ? depth_of(params) : (steps.first + steps.count) * kTileDepth; };
   int depth = (steps.first + at.count) * kTileDepth;
   for (u32 index = order.first(); index < order.count(); index += order.step(), depth = 0) {
     const TileOrder::Origin origin = order.origin(index);
@@ -180,7 +152,7 @@ class Consumer {
       : params_(params), shared_(shared), index_(index), warp_(uniform(threadIdx.x % kWarpgroupSize / kWarpSize)) {}
 
   FUSEDOPS_INLINE void run() {
-    const TileOrder order(params_);
+    const TileOrder order(params_.group);
     const int steps = steps_of(params_).count;
     const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
     Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
@@ -200,6 +172,8 @@ class Consumer {
         load_residual(residuals[block], first_row + block * kWgmmaRows, column);
       }
       load_tables(tables, first_row);
+      FragmentScales<kRowBlocks, kWgmmaRows> scales;
+      if constexpr (Config::kFloat8) scales.load(params_.group.parts[this->part()], first_row, column);
 
       if constexpr (Config::kPingPong) turns.take();
       const Cursor<kStages> last = multiply(sums, steps);
@@ -212,6 +186,11 @@ class Consumer {
       if constexpr (kSplits > 1) {
         shared_.split.add_up(sums, warp_in_block());
         if (!Split::finishes(warp_in_block())) break;
+      }
+      if constexpr (Config::kFloat8) {
+#pragma unroll
+        for (Sums& block : sums) pin(block);
+        scales.apply(sums, params_.group.parts[this->part()], column);
       }
 
 #pragma unroll
@@ -244,14 +223,15 @@ class Consumer {
   FUSEDOPS_INLINE bool rotates() const { return Config::kRotaryDim > 0 && part() < 2; }
   FUSEDOPS_INLINE const EpilogueProblem& after() const { return params_.group.parts[part()].epilogue; }
 
-  // The columns are a multiple of 8. A sibling that lacks the others' bias starts from zeros, as `up` does.
+  // The columns are a multiple of 8. A sibling that lacks the others' bias starts from zeros, as `up` does, and FP8
+  // sums, which are scaled before they get theirs.
   FUSEDOPS_INLINE void start_from_bias(Sums (&sums)[kRowBlocks], int column) const {
     const u32* bias = static_cast<const u32*>(after().bias.data) + column / 2 + lane_in_quad();
     const bool adds_it = Config::kBias && after().bias.data != nullptr && Split::finishes(warp_in_block());
     const int columns = adds_it ? after().columns - column : 0;
 #pragma unroll
     for (int i = 0; i < Config::kTileN / 2; i += 2) {
-      const bool exists = Config::kBias && column_of(i) < kOutputColumns && column_of(i) < columns;
+      const bool exists = Config::kBias && !Config::kFloat8 && column_of(i) < kOutputColumns && column_of(i) < columns;
       const float2 pair = unpack<Config::kType>(exists ? bias[column_of(i) / 2] : 0);
 #pragma unroll
       for (Sums& block : sums) block[i] = pair.x, block[i + 1] = pair.y;
@@ -284,6 +264,7 @@ class Consumer {
       const Stage& stage = shared_.stages[at_.stage()];
       const Descriptor x(shared_address(stage.x) + tile_row(0) * kBoxRowBytes);
       const Descriptor weights(shared_address(stage.weights), kWeightBoxBytes);
+      Sums fresh[kRowBlocks];
       wgmma_begin();
 #pragma unroll
       for (int depth = 0; depth < kTileDepth; depth += kWgmmaDepth) {
@@ -291,18 +272,33 @@ class Consumer {
         const u64 b = weights.at(Config::kTransposed ? depth * kBoxRowBytes : along_row);
 #pragma unroll
         for (int block = 0; block < kRowBlocks; ++block) {
-          wgmma<Config::kType, Config::kTransposed>(sums[block], x.at(block * kWgmmaRows * kBoxRowBytes + along_row), b,
-                                                    true);
+          const u64 a = x.at(block * kWgmmaRows * kBoxRowBytes + along_row);
+          if constexpr (Config::kFloat8) {
+            wgmma_float8((Config::kPromotes ? fresh : sums)[block], a, b, !Config::kPromotes || depth > 0);
+          } else {
+            wgmma<Config::kType, Config::kTransposed>(sums[block], a, b, true);
+          }
         }
       }
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) shared_.pipeline.release<kCluster>(previous);
+      if constexpr (Config::kPromotes) promote(sums, fresh);
       if constexpr (kHoldsBack) send_held(step);
       previous = at_;
       at_.advance();
     }
     return previous;
+  }
+
+  FUSEDOPS_INLINE static void promote(Sums (&sums)[kRowBlocks], Sums (&fresh)[kRowBlocks]) {
+    wgmma_wait<0>();
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      pin(fresh[block]);
+#pragma unroll
+      for (int i = 0; i < Config::kTileN / 2; ++i) sums[block][i] += fresh[block][i];
+    }
   }
 
   FUSEDOPS_INLINE static float result(const Sums& sums, int i) {

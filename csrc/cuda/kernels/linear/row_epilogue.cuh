@@ -5,6 +5,7 @@
 #include "launch_params.h"
 #include "linear/activation.cuh"
 #include "linear/input_norm.cuh"
+#include "linear/scales.cuh"
 
 namespace fusedops {
 
@@ -24,6 +25,9 @@ class RowEpilogue {
       if (after.bias.data) bias_[i] = load_half_word(row_of(after.bias, 0) + column);
       if (after.residual.data) residual_[i] = load_half_word(row_of(after.residual, row) + column);
     }
+#pragma unroll
+    for (int i = 0; is_byte(Config::kStored) && i < kLaneSums; ++i)
+      scales_[i] = {scales_of(group, tile, i), min(column_in(tile, i % kLaneResults), after.columns - 1)};
     if constexpr (kRotates) {
       const HeadRotation& rotation = group.rotation;
       const u32 sample = u32(row) / rotation.tokens, token = u32(row) % rotation.tokens;
@@ -43,6 +47,9 @@ class RowEpilogue {
 
   FUSEDOPS_INLINE void finish(const LinearGroup& group, LinearGroup::Tile tile, int row,
                               float (&sums)[kLaneSums]) const {
+#pragma unroll
+    for (int i = 0; is_byte(Config::kStored) && i < kLaneSums; ++i)
+      sums[i] *= scales_[i].value(scales_of(group, tile, i));
 #pragma unroll
     for (int i = 0; i < kLaneResults; ++i) {
       sums[i] = activate<Config::kActivation, Config::kType>(sums[i] + widen(bias_[i]));
@@ -66,6 +73,10 @@ class RowEpilogue {
   FUSEDOPS_INLINE static float widen(u32 x) { return unpack<Config::kType>(x).x; }
   FUSEDOPS_INLINE static int column_in(LinearGroup::Tile tile, int i) {
     return tile.column + i * kWarpSize + lane_index();
+  }
+
+  FUSEDOPS_INLINE static const Rows& scales_of(const LinearGroup& group, LinearGroup::Tile tile, int i) {
+    return i < kLaneResults ? group.parts[tile.part].scale : group.parts[tile.part].up_scale;
   }
 
   FUSEDOPS_INLINE void rotate(const HeadRotation& rotation, float* head) const {
@@ -99,6 +110,7 @@ class RowEpilogue {
   // A whole register for each element. Packing two into one would wait for their loads.
   u32 bias_[kLaneResults] = {}, residual_[kLaneResults] = {};
   u32 cos_[kLanePairs] = {}, sin_[kLanePairs] = {}, gains_[2 * kLanePairs] = {};
+  ArrivingScale scales_[kLaneSums];
   Index slot_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "common/norm.h"
 #include "norm/rows.cuh"
+#include "ptx/bytes.cuh"
 #include "ptx/launch.cuh"
 
 namespace fusedops {
@@ -86,6 +87,45 @@ FUSEDOPS_INLINE void prefetch_parameters(const NormProblem& problem, Prefetch pr
   if constexpr (Config::kBias != Dtype::kNone) whole(problem.bias, size_of(Config::kBias));
 }
 
+// The result is worked out twice: for the row's scale, and then to be stored.
+template <class Normalise>
+FUSEDOPS_INLINE void store_in_float8(const Float8Rows& rounded, Row& row, Index index, Normalise normalise) {
+  const auto each_result = [&](auto visit) {
+    row.each([&](const Total& values, int column) {
+      float y[kVector];
+      normalise(y, values, column);
+      visit(Vector<Config::kY, kVector>::round(y), column);
+    });
+  };
+  float largest[1] = {};
+  each_result([&](const auto& y, int) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) largest[0] = fmaxf(largest[0], fabsf(y[i]));
+  });
+  reduce<kRowThreads, 2>(largest, [](float a, float b) { return fmaxf(a, b); });
+  float scale = (largest[0] == 0.f && rounded.scaling.lifts_zero ? 1.f : largest[0]) / kLargestFloat8;
+  if (rounded.scaling.rounds_scale) scale = to_float<Config::kY>(from_float<Config::kY>(scale));
+
+  const float inverse = 1.f / scale;
+  each_result([&](const auto& y, int column) {
+    constexpr int kWords = ceil_div(kVector, 4);
+    float quotients[4 * kWords] = {};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {  // one correction, so that a tie is rounded as a division would round it
+      const float estimate = y[i] * inverse;
+      quotients[i] = isinf(inverse) ? y[i] / scale : fmaf(fmaf(-estimate, scale, y[i]), inverse, estimate);
+    }
+    struct alignas(kVector) Bytes {
+      unsigned char bytes[kVector];
+    } packed;
+    const u32 words[2] = {pack_float8(quotients), pack_float8(quotients + 4 * (kWords - 1))};
+    memcpy(&packed, words, kVector);
+    *reinterpret_cast<Bytes*>(static_cast<char*>(rounded.values.data) + index * rounded.values.stride + column) =
+        packed;
+    if (column == 0) rounded.scales[index] = scale;
+  });
+}
+
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
     fusedops_norm(const __grid_constant__ NormProblem problem) {
   prefetch_parameters(problem,
@@ -118,8 +158,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
   row_sums<1>(sums);
   const Spread spread(sums[0] / width, sums[1] / width, problem.eps);
 
-  row.each([&](const Total& values, int column) {
-    float y[kVector];
+  const auto normalise = [&](float (&y)[kVector], const Total& values, int column) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) y[i] = (values[i] - mean - spread.drift) * spread.scale;
     if constexpr (Config::kWeight != Dtype::kNone) {
@@ -132,6 +171,11 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
 #pragma unroll
       for (int i = 0; i < kVector; ++i) y[i] += bias[i];
     }
+  };
+  if constexpr (Config::kRounds) return store_in_float8(problem.rounded, row, index, normalise);
+  row.each([&](const Total& values, int column) {
+    float y[kVector];
+    normalise(y, values, column);
     Vector<Config::kY, kVector>::round(y).store(problem.y.data, index * problem.y.stride + column);
     if constexpr (Config::kYCopy != Dtype::kNone) {
       Vector<Config::kYCopy, kVector>::round(y).store(problem.y_copy.data, index * problem.y_copy.stride + column);

@@ -25,6 +25,12 @@ FUSEDOPS_INLINE float load_shared(u32 address) {
   return value;
 }
 
+FUSEDOPS_INLINE u32 load_shared_half(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 FUSEDOPS_INLINE uint4 load_shared_run(u32 address) {
   uint4 value;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -7,7 +7,7 @@
 namespace fusedops {
 
 constexpr int kWgmmaRows = 64;
-constexpr int kWgmmaDepth = 16;
+constexpr int kWgmmaDepthBytes = 32, kWgmmaDepth = kWgmmaDepthBytes / 2;
 
 // Describes an operand held as TMA boxes with the 128-byte swizzle.
 class Descriptor {
@@ -110,6 +110,33 @@ FUSEDOPS_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
 FUSEDOPS_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
 FUSEDOPS_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118)
 FUSEDOPS_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
+
+// The same for TF32, whose operands' low 13 bits are ignored. A is in registers, and B's fastest axis is the depth.
+#define FUSEDOPS_WGMMA_TF32(N, COUNT, KEEP, B, A0, A1, A2, A3) \
+  FUSEDOPS_INLINE void wgmma_tf32(float (&d)[COUNT], const u32* a, u64 b, bool accumulate) { \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;" \
+                 "  wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" FUSEDOPS_REGISTERS_##COUNT "}," \
+                 " {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", keep, 1, 1; }" \
+                 : FUSEDOPS_OPERANDS_##COUNT \
+                 : "r"(int(accumulate)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+  }
+
+FUSEDOPS_WGMMA_TF32(64, 32, 32, 33, 34, 35, 36, 37)
+FUSEDOPS_WGMMA_TF32(96, 48, 48, 49, 50, 51, 52, 53)
+
+// And for FP8, with both operands in shared memory and the depth as their fastest axis.
+#define FUSEDOPS_WGMMA_FLOAT8(N, COUNT, KEEP, A, B) \
+  FUSEDOPS_INLINE void wgmma_float8(float (&d)[COUNT], u64 a, u64 b, bool accumulate) { \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;" \
+                 "  wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" FUSEDOPS_REGISTERS_##COUNT "}," \
+                 " %" #A ", %" #B ", keep, 1, 1; }" \
+                 : FUSEDOPS_OPERANDS_##COUNT : "r"(int(accumulate)), "l"(a), "l"(b)); \
+  }
+
+FUSEDOPS_WGMMA_FLOAT8(64, 32, 32, 33, 34)
+FUSEDOPS_WGMMA_FLOAT8(128, 64, 64, 65, 66)
+FUSEDOPS_WGMMA_FLOAT8(192, 96, 96, 97, 98)
+FUSEDOPS_WGMMA_FLOAT8(256, 128, 128, 129, 130)
 // clang-format on
 
 }  // namespace fusedops
