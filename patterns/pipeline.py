@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fusedops.internals.inductor import MULTIPLE, CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
+from fusedops.ops.linear.calls import LinearCacheRotaryCall, LinearCall, LinearRotaryCall, SiblingLinearCall
 from fusedops.ops.norm.calls import AddNormCall, NormCall
 from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
 from fusedops.options import Options
@@ -22,7 +23,7 @@ from fusedops.patterns.experts.router import join_choice
 from fusedops.patterns.graph.canonical import canonicalise
 from fusedops.patterns.graph.edit import Edit, Editor
 from fusedops.patterns.graph.layout import refresh_aliases
-from fusedops.patterns.graph.nodes import aten, is_opaque
+from fusedops.patterns.graph.nodes import CASTS, aten, has_bytes, is_opaque
 from fusedops.patterns.linear import loss, patches, plain, with_norm, with_rotary
 from fusedops.patterns.linear import match as linear
 from fusedops.patterns.linear.deferral import defer_logits
@@ -30,6 +31,9 @@ from fusedops.patterns.misses import near_miss
 from fusedops.patterns.norm import match as norm
 from fusedops.patterns.norm.joins import narrow_result
 from fusedops.patterns.padding import skip_padding
+from fusedops.patterns.quantised import layers
+from fusedops.patterns.quantised.products import read_bytes
+from fusedops.patterns.quantised.rounding import join_rounding
 from fusedops.patterns.rotary import cache, head_norm
 from fusedops.patterns.rotary import match as rotary
 from fusedops.patterns.rotary.leftovers import unfused_rotary
@@ -59,6 +63,11 @@ class Join:
     in_training: bool = False  # what it makes has a gradient
 
 
+# Before the patterns, which then find plain linears.
+SPELLINGS = [
+    Join("linear", linear.PRODUCTS, layers.spell_weight_only),
+    Join("linear", layers.SCALED_PRODUCTS, layers.spell_float8),
+]
 JOINS = [
     Join("linear", (aten.conv2d,), patches.patches_as_rows),
     Join("rotary", (RotaryCall.op,), head_norm.join_head_norm),
@@ -73,11 +82,14 @@ JOINS = [
 LATE_JOINS = [
     Join("linear", (aten.topk,), join_choice),
     Join("linear", (RotaryCall.op,), with_rotary.join_rotary),
+    Join("linear", (aten.linear, LinearCall.op), read_bytes),
     Join("linear", (NormCall.op, AddNormCall.op), with_norm.join_norm),
     Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),
     Join("linear", (aten.linear, aten.addmm), plain.take_long_product, in_training=True),
     Join("rotary", (CacheRotaryCall.op,), cache.count_at_the_end),
     Join("linear", (CacheRotaryCall.op,), with_rotary.join_cache_rotary),
+    Join("linear", (SiblingLinearCall.op, LinearRotaryCall.op, LinearCacheRotaryCall.op), read_bytes),
+    Join("norm", CASTS, join_rounding),
 ]
 
 
@@ -85,6 +97,10 @@ def run(copy: Retraced | Exported, options: Options) -> Report:
     report = Report()
     for module in copy.modules:
         canonicalise(module.graph)
+        if any(map(has_bytes, module.graph.nodes)):
+            _join(module, SPELLINGS, options)
+        if "linear" in options.families:
+            report.skipped += [near_miss("linear", each) for each in layers.left_as_they_are(module.graph)]
         report.add(_match(module, options))
     if options.defers_logits and "linear" in options.families and isinstance(copy, Retraced):
         report.deferrals = defer_logits(copy)

@@ -13,6 +13,7 @@ FOREACH_ADD = torch.ops.aten._foreach_add_
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch.ops.aten._grouped_mm
+SCALED_MM, SCALED_MM_V2, INT_MM = torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v2, torch.ops.aten._int_mm
 FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 ENTER_INFERENCE_MODE = _enter_inference_mode
 AUTOCAST_CALLS = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)

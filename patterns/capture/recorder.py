@@ -20,6 +20,7 @@ from fusedops.patterns.capture.flex import SPELLED, spell_out
 from fusedops.patterns.capture.foreign import effect_of, has_foreign, transforms, writes
 from fusedops.patterns.capture.shards import Shards, example
 from fusedops.patterns.capture.vmapped import ScalarVmap
+from fusedops.patterns.capture.wrapped import QUANTISED, OpenedLinears, has_quantised_weight
 from fusedops.patterns.graph.nodes import KEPT_META
 from fusedops.refusal import NoMatch, Refusal, require
 
@@ -55,11 +56,13 @@ def _has_own_backward(node: Node) -> bool:
 
 
 class Recorder(Interpreter):
-    def __init__(self, module: GraphModule, inputs: dict[Node, Any], blocks: Mapping[Node, GraphModule]) -> None:
+    def __init__(
+        self, module: GraphModule, inputs: dict[Node, Any], blocks: Mapping[Node, GraphModule], linears: OpenedLinears
+    ) -> None:
         """`blocks` has the body of each checkpoint that is to be opened."""
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.inputs, self.blocks = inputs, blocks
+        self.inputs, self.blocks, self.linears = inputs, blocks, linears
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.copies: dict[Node, Node] = {}
         self.shards = Shards(self)
@@ -83,6 +86,7 @@ class Recorder(Interpreter):
             return self.inputs[n]
         if n.op in ("placeholder", "get_attr"):
             self.copies[n] = self.tracer.graph.call_function(source, (n.name,))
+            self.linears.take_apart(self, n)
             return example(n)
 
         last = end_of(self.tracer.graph).prev
@@ -90,6 +94,8 @@ class Recorder(Interpreter):
         modes: dict[str, Any] = {"autocast": autocast, "grad_enabled": torch.is_grad_enabled()}
         if any(x.requires_grad for x in tensors_of([self.env[each] for each in n.all_input_nodes])):
             modes["tracked"] = True
+        if has_quantised_weight(n):
+            modes[QUANTISED] = True
         examples = [example(each) for each in (n, *n.all_input_nodes) if each not in self.vmaps]
         if n.op == "output" and has_foreign(examples):
             self.outputs = map_arg(n.args[0], self.copy_of)
@@ -101,6 +107,8 @@ class Recorder(Interpreter):
             result = self.carry_over(n, self.transformed[n])
         elif n in self.vmaps and self.vmaps[n].takes(n):
             result = self.vmaps[n].run(n, self.fetch_args_kwargs_from_env(n)[0])
+        elif n in self.linears and not autocast and not (modes.get("tracked") and torch.is_grad_enabled()):
+            result = self.linears.record(self, n)
         elif has_foreign(examples) and not _has_own_backward(n):
             require(not writes(n), "it writes a DTensor, a sparse tensor or another subclass in place")
             result = self.shards.run(n) if has_shards(tensors_of(examples)) else self.carry_over(n)

@@ -22,6 +22,7 @@ from fusedops.patterns.capture.blocks import CHECKPOINT, can_open, close_blocks
 from fusedops.patterns.capture.foreign import has_foreign, is_wrapped, name_of, transforms
 from fusedops.patterns.capture.recorder import TRACED, Recorder, source, tensors_of
 from fusedops.patterns.capture.shards import example
+from fusedops.patterns.capture.wrapped import OpenedLinears
 from fusedops.patterns.graph.nodes import trains
 from fusedops.refusal import require
 
@@ -42,7 +43,7 @@ class Retraced:
         recorders: list[Recorder] = []
 
         def run(*traced: Any) -> Any:
-            recorders.append(Recorder(module, dict(zip(self.inputs, traced, strict=True)), blocks))
+            recorders.append(Recorder(module, dict(zip(self.inputs, traced, strict=True)), blocks, linears))
             return recorders[0].run()
 
         # The graph may switch gradients or autocast, and leave them so.
@@ -53,6 +54,7 @@ class Retraced:
             enable_python_dispatcher(),
             no_saved_tensor_hooks(),
         ):
+            linears = OpenedLinears(module.graph)
             self.aten: GraphModule = make_fx(run, pre_dispatch=True)(*values)
         if recorders[0].outputs is not None:
             self.aten.graph.output_node().args = (recorders[0].outputs,)

@@ -17,6 +17,7 @@ from fusedops.refusal import require
 
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+BYTES = (torch.int8, torch.float8_e4m3fn)
 RESHAPES = (aten.view, aten.reshape, UNSAFE_VIEW, aten.flatten, aten.unflatten)
 CASTS = (aten.to, TO_COPY, aten.type_as)
 SPLITS = (aten.chunk, aten.split, aten.split_with_sizes, aten.unbind)
@@ -34,6 +35,10 @@ def value(node: Node) -> Tensor:
 
 def is_tensor(argument: object) -> TypeGuard[Node]:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def has_bytes(node: Node) -> bool:
+    return is_tensor(node) and value(node).dtype in BYTES
 
 
 def calls(argument: object, *ops: object) -> TypeGuard[Node]:

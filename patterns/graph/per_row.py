@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.internals.dispatch import tree_leaves
+from fusedops.internals.graphs import SCALED_MM
 from fusedops.ops.call import Call
 from fusedops.patterns.graph.nodes import (
     CASTS,
@@ -41,6 +42,7 @@ ROW_WISE = {
     aten.addmm: ("self", "mat1"),
     aten.mm: ("self",),
     aten.matmul: ("self",),
+    SCALED_MM: ("self", "scale_a"),
     aten.layer_norm: ("input",),
     aten.rms_norm: ("input",),
 }

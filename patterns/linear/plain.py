@@ -53,11 +53,18 @@ def runs_on_hopper(node: Node) -> bool:
     return card is not None and card.arch == 90 and value(node).dtype != torch.float32
 
 
+def _has_float32_product(node: Node) -> bool:
+    card = card_of(node)
+    return card is not None and card.arch == 90 and not native.allows_tf32()
+
+
 def _runs_on_our_products(node: Node) -> bool:
     card, is_wide = card_of(node), value(node).dtype == torch.float32
     if card is None:  # freezing repacks the weights for the library, which then is as fast
         return is_wide and has_few_rows(node) and not config.freezing
-    return not is_wide and (card.arch == 90 or has_few_rows(node))
+    if is_wide:
+        return _has_float32_product(node) and not has_few_rows(node)
+    return card.arch == 90 or has_few_rows(node)
 
 
 def _is_plain(node: Node) -> bool:
@@ -108,9 +115,10 @@ def take_short_product(edit: Edit, product: Node) -> None:
 
 
 def take_long_product(edit: Edit, product: Node) -> None:
-    """Takes a large fp32 linear on CPUs where BLAS is slow. With a few rows memory sets the time, so BLAS stays."""
+    """Takes a large fp32 linear where the library is slow. With a few rows memory sets the time, so it stays."""
     result = value(product)
-    expect(result.is_cpu and result.dtype == torch.float32 and native.cpu_takes_long_products())
+    expect(result.dtype == torch.float32)
+    expect(native.cpu_takes_long_products() if result.is_cpu else _has_float32_product(product))
     expect(
         not is_written(*product.all_input_nodes) and _count(result.shape[:-1]) not in range(1, FEW_ROWS["cpu"].start)
     )

@@ -16,8 +16,8 @@ LEAST_MILLISECONDS = 1.5  # of the GPU's for the padded batch: ten times the idl
 TRAINING_HOST_MILLISECONDS = 1.6  # for a layer's forward and backward, which a CUDA graph would save
 
 # What one SM does in a whole model, by compute capability, and in fp32.
-TERAFLOPS = {80: 2.0, 90: 3.5, 100: 7.0, 103: 7.0}
-OTHER_TERAFLOPS, FLOAT32_TERAFLOPS = 0.8, 0.3
+TERAFLOPS, OTHER_TERAFLOPS = {80: 2.0, 90: 3.5, 100: 7.0, 103: 7.0}, 0.8
+FLOAT32_TERAFLOPS, OTHER_FLOAT32_TERAFLOPS = {90: 0.55}, 0.3
 
 
 def least_tokens(reach: Reach, has_cuda_graphs: bool) -> int:
@@ -31,7 +31,9 @@ def least_tokens(reach: Reach, has_cuda_graphs: bool) -> int:
     milliseconds = LEAST_MILLISECONDS
     if has_cuda_graphs and reach.edit.trains:
         milliseconds = max(milliseconds, TRAINING_HOST_MILLISECONDS * len(reach.attentions))
-    teraflops = FLOAT32_TERAFLOPS if value(q).dtype == torch.float32 else TERAFLOPS.get(card.arch, OTHER_TERAFLOPS)
+    teraflops = TERAFLOPS.get(card.arch, OTHER_TERAFLOPS)
+    if value(q).dtype == torch.float32:
+        teraflops = FLOAT32_TERAFLOPS.get(card.arch, OTHER_FLOAT32_TERAFLOPS)
     operations_a_token = weights * (6 if reach.edit.trains else 2)
     return int(milliseconds * 1e9 * teraflops * card.sms / operations_a_token)
 

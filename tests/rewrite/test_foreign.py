@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch.testing._internal.two_tensor import TwoTensor
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import fusedops
 from tests.rewrite.harness import Rewritten, check
@@ -118,7 +118,7 @@ def test_a_sparse_tensor_in_an_exported_program():
 
 def quantised(names):
     model = build("llama", "cpu")
-    quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name.endswith(names))
+    quantize_(model, IntxWeightOnlyConfig(torch.int4, PerGroup(16)), lambda _, name: name.endswith(names))
     return model
 
 
