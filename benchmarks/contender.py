@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -237,7 +237,8 @@ def _in_float32(model: Any) -> Any:
 @torch.no_grad()
 def error_of(workload: Workload, model: Any, inputs: dict[str, Any], result: Any) -> float:
     """Of the last token's logits, for the same prefix, or of the first samples' real tokens."""
-    exact = _in_float32(model)
+    # A quantised model is compared with the one that it was made from.
+    exact = replace(workload, quantised="").model(model.device).float() if workload.quantised else _in_float32(model)
     few = {
         name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES]
         for name, x in inputs.items()

@@ -34,6 +34,14 @@ def linear(gpu: bool) -> Iterator[Case]:
         yield Case(f"SwiGLU {m} x {k} x {n}", shapes, fusedops.gated_linear, gated, peers, both, 4 * m * k * n, scales)
 
 
+def linear_fp32(gpu: bool) -> Iterator[Case]:
+    for m, k, n in [(4096, 768, 3072), (4096, 3072, 768), (8192, 2048, 8192), (512, 768, 768)] if gpu else ():
+        shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
+        yield Case(
+            f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5}, torch.float32
+        )
+
+
 def siblings(gpu: bool) -> Iterator[Case]:
     def apart(x: Tensor, *weights: Tensor) -> list[Tensor]:
         return [F.linear(x, weight) for weight in weights]
@@ -85,7 +93,10 @@ def rotary(gpu: bool) -> Iterator[Case]:
         yield Case(name, shapes, fusedops.rotary, plain, {"Inductor": inductor(plain)})
 
 
-SUITES = {suite.__name__.replace("_", "-"): suite for suite in (*attention.SUITES, linear, siblings, norm, rotary)}
+SUITES = {
+    suite.__name__.replace("_", "-"): suite
+    for suite in (*attention.SUITES, linear, linear_fp32, siblings, norm, rotary)
+}
 
 
 @torch.no_grad()

@@ -109,6 +109,7 @@ class Workload:
     documents: bool = False  # each row holds several, which `position_ids` tell apart
     lora: bool = False  # fp32 adapters of rank 16 on every linear, which train under bf16 autocast
     checkpointed: bool = False
+    quantised: Literal["", "fp8", "int8"] = ""  # by torchao: FP8 on both sides by row, or int8 weights
     settings: tuple[str, ...] = USUAL  # with the fastest stock one among them
 
     def model(self, device: torch.device, attention: str | None = None) -> Any:
@@ -124,6 +125,12 @@ class Workload:
             model = peft.get_peft_model(
                 model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
             )
+        if self.quantised:
+            from torchao import quantization as ao  # likewise
+
+            fp8 = partial(ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow())
+            scheme = fp8 if self.quantised == "fp8" else ao.Int8WeightOnlyConfig
+            ao.quantize_(model, scheme())
         if self.checkpointed:
             model.gradient_checkpointing_enable()
         return model.train(self.job == "train")
@@ -194,10 +201,12 @@ GPU = {
     "llama1b-1x300": Workload(llama_1b, 1, 300, settings=(*USUAL, *GRAPHED, "flex-reduce-overhead")),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),
     "qwen3-16x1024-ragged": Workload(qwen3_06b, 16, 1024, ragged=True, settings=(*SKIPPING, "flex", "reduce-overhead")),
+    "bert-fp32-16x256-ragged": Workload(hf.BertConfig, 16, 256, ragged=True, dtype=torch.float32, settings=SKIPPING),
+    "llama1b-fp8-4x2048": Workload(llama_1b, 4, 2048, quantised="fp8", settings=DECODER),
     "qwen3moe-4x2048": Workload(qwen3_moe, 4, 2048, settings=DECODER),
     "gptoss-2x2048": Workload(gpt_oss, 2, 2048, settings=DECODER),
     "deepseek-2x2048": Workload(deepseek, 2, 2048, settings=DECODER),
-    "qwen3.5-2x2048": Workload(qwen3_5, 2, 2048, settings=DECODER),  # it needs flash-linear-attention
+    "qwen3.5-2x2048": Workload(qwen3_5, 2, 2048),  # it needs flash-linear-attention, and has no flex attention
     "decode-qwen3moe-b1": decoding(qwen3_moe, 1, more=("max-autotune",)),
     "decode-qwen3moe-b16": decoding(qwen3_moe, 16, more=("max-autotune",)),
     "decode-llama1b-b1": decoding(llama_1b, 1),
@@ -205,6 +214,7 @@ GPU = {
     "decode-llama1b-b64": decoding(llama_1b, 64),
     "decode-qwen3-b1": decoding(qwen3_06b, 1),
     "decode-llama8b-b1": decoding(llama_8b, 1),
+    "decode-llama8b-int8-b1": replace(decoding(llama_8b, 1, more=("max-autotune",)), quantised="int8"),
     "decode-llama1b-b1-sampling": replace(decoding(llama_1b, 1), samples=True),
     "decode-whisper-b1": replace(decoding(whisper_small, 1), length=4, head=hf.AutoModelForSpeechSeq2Seq),
     "decode-llama1b-b1-cache4096": decoding(llama_1b, 1, 4096),
@@ -252,6 +262,8 @@ CPU = {
     "minilm-32x256-ragged": on_cpu(minilm, 32, 256, SKIPPING, ragged=True),
     "gpt2-1x512": on_cpu(hf.GPT2Config, 1, 512, DECODER),
     "smollm135m-1x512": on_cpu(smollm_135m, 1, 512, DECODER),
+    "minilm-bf16-8x256": replace(on_cpu(minilm, 8, 256, USUAL), dtype=torch.bfloat16),
+    "smollm135m-bf16-1x512": replace(on_cpu(smollm_135m, 1, 512, USUAL), dtype=torch.bfloat16),
     "decode-smollm135m-b1": decoding_on_cpu(smollm_135m, 1),
     "decode-smollm135m-b16": decoding_on_cpu(smollm_135m, 16),
     "decode-smollm135m-b1-sampling": replace(decoding_on_cpu(smollm_135m, 1), samples=True),

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from examples import embed, enable, explain, export, finetune, generate, pipelines, varlen_encoder
+from examples import embed, enable, explain, export, finetune, generate, pipelines, quantise, varlen_encoder
 from tests import reference
 from tests.accuracy import assert_accurate
 
@@ -91,3 +91,12 @@ def test_finetuning_follows_eager(reports):
 def test_generate_answers(capsys, reports):
     generate.main()
     assert "Paris" in capsys.readouterr().out and [report.fused["attention"] for report in reports] == [30, 0, 30]
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_quantising_keeps_the_perplexity(capsys, reports):
+    quantise.main()
+    published, quantised, fused = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert fused == pytest.approx(quantised, rel=0.01) and quantised == pytest.approx(published, rel=0.05)
+    assert [report.fused["linear"] for report in reports] == [30]
