@@ -101,7 +101,7 @@ def products(backend):
 def assert_reads_bytes(backend, scheme, outputs):
     """No widened weight and no product of the library's is left."""
     calls = products(backend)
-    weights = [getattr(call, name).meta["val"] for call in calls for name in call.weight_names()]
+    weights = [getattr(call, name).meta["example_value"] for call in calls for name in call.weight_names()]
     assert sum(weight.shape[0] for weight in weights if weight.itemsize == 1) == outputs
     assert all((call.x_scale is None) == (scheme in WEIGHT_ONLY) for call in calls)
     assert not any(backend.calls(name) for name in ("mm", "linear", "addmm", "_scaled_mm", "_scaled_mm_v2"))

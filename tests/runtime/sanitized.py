@@ -52,7 +52,25 @@ def experts():
     ops._experts_choose(make(5, 41), 3, True, False, 0)
 
 
+def number_formats():
+    def numbers(*shape, stored=torch.float8_e4m3fn):
+        return torch.randint(1, 100, shape, dtype=torch.uint8).view(stored).cuda()
+
+    scale = make(136, 1, dtype=torch.float32)
+    for rows, stored in [(3, torch.int8), (11, torch.float8_e4m3fn)]:
+        weight = numbers(136, 144, stored=stored)
+        ops._linear(make(rows, 144), weight, None, "silu", weight, gain=make(144), scale0=scale, scale1=scale[:1])
+    ops._linear(make(70, 71), numbers(133, 71), None, "none", scale0=scale[:133])
+    if _native.Card.of_device(0).arch == 90:
+        x, x_scale, _ = ops._norm_float8(make(70, 144), None, None, None, 1e-5, False, 1, 0.0, True, True)
+        ops._linear(x, numbers(136, 144), make(136), "none", scale0=scale, x_scale=x_scale, dtype=1)
+        x = make(513, 132, dtype=torch.float32)
+        fusedops.linear(x, make(901, 132, dtype=torch.float32), make(901, dtype=torch.float32))
+        fusedops.gated_linear(x, *make(2, 132, 452, dtype=torch.float32).mT)
+
+
 def main():
+    number_formats()
     experts()
     pages_and_other_heads()
     mask, ends = (torch.rand(1, 1, 131, 203) > 0.3).cuda(), offsets([70, 0, 131], "cuda")
