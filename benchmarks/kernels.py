@@ -35,7 +35,7 @@ def linear(gpu: bool) -> Iterator[Case]:
 
 
 def linear_fp32(gpu: bool) -> Iterator[Case]:
-    for m, k, n in [(4096, 768, 3072), (4096, 3072, 768), (8192, 2048, 8192), (512, 768, 768)] if gpu else ():
+    for m, k, n in [(4096, 768, 768), (4096, 768, 2304), (4096, 3072, 768)] if gpu else ():
         shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
         yield Case(
             f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5}, torch.float32
