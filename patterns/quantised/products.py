@@ -7,12 +7,20 @@ from torch.fx import Node
 
 from fusedops.ops.call import Call
 from fusedops.ops.library import TYPE_NUMBERS
-from fusedops.ops.linear.calls import LinearCall, Quantised
+from fusedops.ops.linear.calls import SIBLING_LAYERS, LinearCall
 from fusedops.patterns.graph.edit import Edit, card_of
 from fusedops.patterns.graph.nodes import aten, calls, is_tensor, value
 from fusedops.patterns.linear.match import parameters_of, projection_of
+from fusedops.patterns.linear.plain import LAYER
+from fusedops.patterns.linear.with_rotary import CACHES, HEAD_NORMS
 from fusedops.patterns.quantised.widened import Widened, widened_behind
 from fusedops.refusal import expect
+
+# None of these cares in which type the operands are stored.
+UNDERSTOOD = (
+    *(*LAYER, *SIBLING_LAYERS, "residual", "gain", "x_gain", "x_eps", "x_gain_offset"),
+    *(*HEAD_NORMS, *CACHES, "cos", "sin", "q_heads", "k_heads"),
+)
 
 
 def read_bytes(edit: Edit, product: Node) -> None:
@@ -22,7 +30,7 @@ def read_bytes(edit: Edit, product: Node) -> None:
     """
     edit.start(product)
     call: Any = _as_ours(edit, product) if calls(product, aten.linear) else Call.of(product)
-    expect(not call.set_arguments().keys() & Quantised.NAMES)
+    call.require_only(*UNDERSTOOD)
     dtype = value(call.x).dtype
     changes: dict[str, Any] = {}
     weights = {name: widened_behind(edit, getattr(call, name)) for name in call.weight_names()}

@@ -65,12 +65,20 @@ def mixed_precision(x, weights):
         return F.gelu(F.linear(F.layer_norm(F.gelu(F.linear(h, weights[0])) + h, [WIDTH]), weights[1]))
 
 
+def quantised(x, numbers, scale, cos, sin, gain):
+    weights, y = [each.float() * scale for each in numbers], F.rms_norm(x, [WIDTH])
+    rounded = (y / (y.abs().amax(-1, keepdim=True) / 448)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return *projections(x, weights, cos, sin, gain), F.gelu(F.linear(x, weights[3])), rounded
+
+
 def program(name):
     length = 1 if name == "decode" else 20
     x, weights = torch.randn(2, length, WIDTH), [torch.randn(WIDTH, WIDTH) for _ in range(5)]
     rotation = torch.randn(length, 32), torch.randn(length, 32), torch.randn(64)
     if name == "decode":
         return decode, (x, weights, *rotation, torch.zeros(2, 2, 9, 64), torch.zeros(2, 2, 9, 64), torch.tensor(3))
+    if name == "quantised":
+        return quantised, (x, [each.to(torch.int8) for each in weights], torch.rand(WIDTH, 1), *rotation)
     if name == "training":
         return mixed_precision, (x.requires_grad_(), weights)
     return prefill, (x, weights, *rotation, torch.ones(2, length, dtype=torch.bool), torch.zeros(2, length).long())
@@ -170,6 +178,12 @@ CHANGES = {
         "count_at_the_end": {"_cache_rotary"},
         "join_cache_rotary": {"_cache_rotary", "_sibling_linear"},
     },
+    "quantised": {
+        "join_head_norm": {"_norm", "_rotary"},
+        "join_rotary": {"_rotary", "_sibling_linear"},
+        "read_bytes": {"_linear", "_linear_rotary"},
+        "join_rounding": {"_norm"},
+    },
     "training": {"narrow_result": {"_norm"}, "copy_result": {"_norm"}},
 }
 
@@ -201,6 +215,6 @@ def test_joins_and_the_packer(monkeypatch, name):
 def test_every_step_that_starts_from_one_of_our_ops_is_walked():
     ours = {kind.op for kind in DECLARED.values()}
     joins = {join.pattern.__name__ for join in (*pipeline.JOINS, *pipeline.LATE_JOINS) if ours & set(join.anchors)}
-    assert joins | {"copy_result", "packer"} == {step for steps in CHANGES.values() for step in steps}
+    assert joins | {"copy_result", "join_rounding", "packer"} == {step for steps in CHANGES.values() for step in steps}
     per_token = {kind.op_name for kind in DECLARED.values() if kind.per_token}
     assert per_token == PER_TOKEN

@@ -1,7 +1,7 @@
 """The products' forward ops."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,8 +27,6 @@ class Quantised(Call):
     x_scale: Operand | None = None
     dtype: int = 0  # with that, the results' type, as an index into TYPE_NUMBERS
     fast_sums: bool = False  # FP8 products may stay in the tensor cores' short sums
-
-    NAMES: ClassVar = ("scale0", "scale1", "scale2", "x_scale", "dtype", "fast_sums")
 
     def weight_names(self) -> list[str]:
         return [name for name in self.defaults if "weight" in name and getattr(self, name) is not None]
