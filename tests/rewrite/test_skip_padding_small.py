@@ -71,7 +71,7 @@ def test_training(device, dropout):
 )
 def test_the_size_decides(monkeypatch, reports, dynamic, has_cuda_graphs, packed):
     """Dynamic sizes cost a second compile only where a CUDA graph is at stake."""
-    monkeypatch.setattr(worth, "LEAST_MILLISECONDS", 0.01)
+    monkeypatch.setattr(worth, "LEAST_MILLISECONDS", 0.005)
     model = encoder("bert", "cpu")
     backend = Rewritten(**ON, inductor={"triton.cudagraphs": has_cuda_graphs})
     compiled = torch.compile(model, backend=backend, dynamic=dynamic)
