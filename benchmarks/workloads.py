@@ -125,7 +125,7 @@ class Workload:
             model = peft.get_peft_model(
                 model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
             )
-        if self.quantised:
+        if self.quantised and device.type != "meta":  # torchao checks the card, and a meta model only shows its layers
             from torchao import quantization as ao  # likewise
 
             fp8 = partial(ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow())
@@ -206,7 +206,7 @@ GPU = {
     "qwen3moe-4x2048": Workload(qwen3_moe, 4, 2048, settings=DECODER),
     "gptoss-2x2048": Workload(gpt_oss, 2, 2048, settings=DECODER),
     "deepseek-2x2048": Workload(deepseek, 2, 2048, settings=DECODER),
-    "qwen3.5-2x2048": Workload(qwen3_5, 2, 2048),  # it needs flash-linear-attention, and has no flex attention
+    "qwen3.5-2x2048": Workload(qwen3_5, 2, 2048, settings=DECODER),  # it needs flash-linear-attention
     "decode-qwen3moe-b1": decoding(qwen3_moe, 1, more=("max-autotune",)),
     "decode-qwen3moe-b16": decoding(qwen3_moe, 16, more=("max-autotune",)),
     "decode-llama1b-b1": decoding(llama_1b, 1),
@@ -263,7 +263,7 @@ CPU = {
     "gpt2-1x512": on_cpu(hf.GPT2Config, 1, 512, DECODER),
     "smollm135m-1x512": on_cpu(smollm_135m, 1, 512, DECODER),
     "minilm-bf16-8x256": replace(on_cpu(minilm, 8, 256, USUAL), dtype=torch.bfloat16),
-    "smollm135m-bf16-1x512": replace(on_cpu(smollm_135m, 1, 512, USUAL), dtype=torch.bfloat16),
+    "smollm135m-bf16-1x512": replace(on_cpu(smollm_135m, 1, 512, DECODER), dtype=torch.bfloat16),
     "decode-smollm135m-b1": decoding_on_cpu(smollm_135m, 1),
     "decode-smollm135m-b16": decoding_on_cpu(smollm_135m, 16),
     "decode-smollm135m-b1-sampling": replace(decoding_on_cpu(smollm_135m, 1), samples=True),
