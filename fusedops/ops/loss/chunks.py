@@ -1,6 +1,7 @@
 """The kernel of `_linear_cross_entropy`: the library's products around ours for the loss, a chunk of rows at a time."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from fusedops.ops.registration import require_one_device
 # The weight's gradient is rounded once for each chunk, so their number is bounded. Fewer rows would slow the products.
 MOST_CHUNKS, LEAST_CHUNK_ROWS = 8, 1024
 ROW_ALIGNMENT = 64  # elements
+CLASS_PARTS = 8
 
 
 def require(condition: bool, message: str) -> None:
@@ -52,6 +54,15 @@ def _counted_rows(target: Tensor, ignore_index: int, classes: int) -> Tensor | N
     return None if count == len(target) else torch.nonzero_static(counted, size=count)[:, 0]
 
 
+def _over_classes(gradients: Tensor, weight: Tensor) -> Tensor:
+    """`gradients @ weight`. A CPU's BLAS may round each class's small term against the target's large one, so in fp32
+    it sums them in parts.
+    """
+    parts = CLASS_PARTS if weight.is_cpu and weight.dtype == torch.float32 else 1
+    pairs = zip(gradients.tensor_split(parts, 1), weight.tensor_split(parts), strict=True)
+    return reduce(Tensor.add_, (torch.mm(a, b, out=a.new_empty(len(a), b.shape[1])) for a, b in pairs))
+
+
 @torch.no_grad()
 def in_chunks(call: ChunkedLossCall) -> tuple[Tensor, ...]:
     check(call)
@@ -86,7 +97,7 @@ def in_chunks(call: ChunkedLossCall) -> tuple[Tensor, ...]:
             softcap=call.softcap,
         ).run()
         if call.for_x:
-            dx[picked] = torch.mm(logits, weight, out=part.new_empty(part.shape))
+            dx[picked] = _over_classes(logits, weight)
         if call.for_weight:
             d_weight.addmm_(logits.T, part, beta=int(start > 0))
         if call.for_bias:
