@@ -35,6 +35,7 @@ class Setting:
     freezing: bool = False
     loss_only: bool = False  # in training, the compiled function returns no logits
     optimize: bool = False  # through `fusedops.optimize`, and for decoding a plain `generate()`
+    liger: bool = False  # with its kernels for Llama, if it is installed
     runtime: Callable[..., Callable[[], Any]] | None = None  # another library's, instead of torch
 
 
@@ -47,6 +48,7 @@ SETTINGS = {
     "flex-reduce-overhead": Setting(mode="reduce-overhead", attention="flex_attention"),
     "freezing": Setting(freezing=True),
     "inductor-loss-only": Setting(loss_only=True),
+    "liger": Setting(backend=None, liger=True),
     "fusedops": Setting("fusedops"),
     "fusedops-freezing": Setting("fusedops", freezing=True),
     "fusedops-loss-only": Setting("fusedops", loss_only=True),
@@ -178,7 +180,11 @@ def make_step(workload: Workload, setting: Setting, model: Any, inputs: dict[str
     how |= {"dynamic": True} if workload.job == "stream" else {}
     function = (lambda **inputs: [model(**inputs).loss]) if setting.loss_only else model
     run: Any = function
-    if setting.optimize:
+    if setting.liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model.get_base_model() if workload.lora else model)
+    elif setting.optimize:
         run = fusedops.optimize(model, skip_padding=setting.skip_padding)
     elif setting.backend:
         run = torch.compile(function, backend=setting.backend, **how)

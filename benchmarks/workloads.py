@@ -107,7 +107,7 @@ class Workload:
     cache_length: int | None = None  # of a static cache, if it is not to fit the request
     samples: bool = False  # with top-k and top-p, in place of a greedy search
     documents: bool = False  # each row holds several, which `position_ids` tell apart
-    lora: bool = False  # fp32 adapters of rank 16 on every linear, which train under bf16 autocast
+    lora: bool = False  # fp32 adapters of rank 16 on every linear, unmerged; they train under bf16 autocast
     checkpointed: bool = False
     quantised: Literal["", "fp8", "int8"] = ""  # by torchao: FP8 on both sides by row, or int8 weights
     settings: tuple[str, ...] = USUAL  # with the fastest stock one among them
@@ -178,7 +178,7 @@ def decoding_on_cpu(config: Callable[[], Any], batch: int) -> Workload:
 
 
 def lora(config: Callable[[], Any], batch: int, length: int, checkpointed: bool = False) -> Workload:
-    settings = ("inductor", "flex", "fusedops-optimize", "fusedops-optimize-skip-padding")
+    settings = ("inductor", "flex", "liger", "fusedops-optimize", "fusedops-optimize-skip-padding")
     trained = Workload(config, batch, length, True, "train", hf.AutoModelForCausalLM, settings=settings)
     return replace(trained, lora=True, checkpointed=checkpointed)
 
@@ -215,6 +215,7 @@ GPU = {
     "decode-qwen3-b1": decoding(qwen3_06b, 1),
     "decode-llama8b-b1": decoding(llama_8b, 1),
     "decode-llama8b-int8-b1": replace(decoding(llama_8b, 1, more=("max-autotune",)), quantised="int8"),
+    "decode-lora-llama1b-b1": replace(decoding(llama_1b, 1), lora=True),
     "decode-llama1b-b1-sampling": replace(decoding(llama_1b, 1), samples=True),
     "decode-whisper-b1": replace(decoding(whisper_small, 1), length=4, head=hf.AutoModelForSpeechSeq2Seq),
     "decode-llama1b-b1-cache4096": decoding(llama_1b, 1, 4096),
@@ -229,7 +230,7 @@ GPU = {
         2048,
         job="train",
         head=hf.AutoModelForCausalLM,
-        settings=(*DECODER, "fusedops-loss-only", "fusedops-optimize"),
+        settings=(*DECODER, "liger", "fusedops-loss-only", "fusedops-optimize"),
     ),
     "train-llama1b-4x2048-documents": Workload(
         llama_1b, 4, 2048, job="train", head=hf.AutoModelForCausalLM, documents=True, settings=DECODER

@@ -94,6 +94,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
   module.def("allows_tf32", ops::allows_tf32);
   module.def("cpu_takes_long_products", cpu::takes_long_products);
+  module.def("cpu_takes_pair_products", [] { return cpu::kernels().pair_product != nullptr; });
 
   py::class_<ops::Run>(module, "Run")
       .def(py::init<const std::vector<ops::StepText>&, int, int, std::vector<int>>())

@@ -21,6 +21,7 @@ from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
 from fusedops.patterns.inductor import joint
+from fusedops.patterns.inductor.backward import join_activation_gradients
 from fusedops.patterns.inductor.runs import form_runs
 from fusedops.patterns.training.finish import FUNCTIONS
 from fusedops.report import Report
@@ -87,6 +88,7 @@ class Compilation:
     def after_joint_passes(self, graph: Graph) -> None:
         joint.show_softmaxes(graph)
         joint.keep_random_draws(graph)
+        join_activation_gradients(graph)
 
 
 def _form_runs_if_ours(code: str) -> str:

@@ -12,6 +12,8 @@ from fusedops.ops.linear.calls import LinearCacheRotaryCall, LinearCall, LinearR
 from fusedops.ops.norm.calls import AddNormCall, NormCall
 from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
 from fusedops.options import Options
+from fusedops.patterns.adapters.match import spell_adapter
+from fusedops.patterns.adapters.products import erase_stand_ins, read_adapters
 from fusedops.patterns.attention import flex
 from fusedops.patterns.attention import match as attention
 from fusedops.patterns.attention.leftovers import unfused_attention
@@ -68,6 +70,7 @@ SPELLINGS = [
     Join("linear", linear.PRODUCTS, layers.spell_weight_only),
     Join("linear", layers.SCALED_PRODUCTS, layers.spell_float8),
 ]
+ADAPTERS = [Join("linear", (aten.add,), spell_adapter, in_training=True)]
 JOINS = [
     Join("linear", (aten.conv2d,), patches.patches_as_rows),
     Join("rotary", (RotaryCall.op,), head_norm.join_head_norm),
@@ -78,17 +81,20 @@ JOINS = [
     Join("linear", (NormCall.op,), plain.join_input_norm),
     Join("rotary", (RotaryCall.op,), cache.join_cache_update),
 ]
+SIBLINGS = (SiblingLinearCall.op, LinearRotaryCall.op, LinearCacheRotaryCall.op)
 # These come after the padding is skipped, so the packer needs no rules for the ops that they make.
 LATE_JOINS = [
     Join("linear", (aten.topk,), join_choice),
-    Join("linear", (RotaryCall.op,), with_rotary.join_rotary),
+    Join("linear", (RotaryCall.op,), with_rotary.join_rotary, in_training=True),
+    Join("linear", (aten.linear, LinearCall.op), read_adapters, in_training=True),
     Join("linear", (aten.linear, LinearCall.op), read_bytes),
     Join("linear", (NormCall.op, AddNormCall.op), with_norm.join_norm),
     Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),
     Join("linear", (aten.linear, aten.addmm), plain.take_long_product, in_training=True),
     Join("rotary", (CacheRotaryCall.op,), cache.count_at_the_end),
     Join("linear", (CacheRotaryCall.op,), with_rotary.join_cache_rotary),
-    Join("linear", (SiblingLinearCall.op, LinearRotaryCall.op, LinearCacheRotaryCall.op), read_bytes),
+    Join("linear", SIBLINGS, read_adapters, in_training=True),
+    Join("linear", SIBLINGS, read_bytes),
     Join("norm", CASTS, join_rounding),
 ]
 
@@ -101,6 +107,7 @@ def run(copy: Retraced | Exported, options: Options) -> Report:
             _join(module, SPELLINGS, options)
         if "linear" in options.families:
             report.skipped += [near_miss("linear", each) for each in layers.left_as_they_are(module.graph)]
+        _join(module, ADAPTERS, options)
         report.add(_match(module, options))
     if options.defers_logits and "linear" in options.families and isinstance(copy, Retraced):
         report.deferrals = defer_logits(copy)
@@ -113,6 +120,7 @@ def run(copy: Retraced | Exported, options: Options) -> Report:
         _skip_padding(copy, options, report)
     for module in copy.modules:
         _join(module, LATE_JOINS, options)
+        erase_stand_ins(module.graph)
         finish(module.graph, options.families)
     return report
 

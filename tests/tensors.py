@@ -57,6 +57,15 @@ def paged(lengths, page_size, shapes, device, dtype, spare_pages=1):
     return *(pool.masked_fill(~used.to(device)[..., None, None], math.nan) for pool in pools), table.to(device)
 
 
+def kernels_of(function, *args, **options):
+    """The names of those that the call launches on the GPU."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function(*args, **options)
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
 def runs_attention(device, dtype):
     return device == "cpu" or not _native.Card.of_device(0).attention_obstacle(str(dtype).removeprefix("torch."))
 

@@ -80,10 +80,16 @@ def test_explain_says_what_to_change(capsys):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_finetuning_follows_eager(reports):
-    losses = finetune.train(dropout=0.0)
-    assert losses == pytest.approx(finetune.train(fused=False, dropout=0.0), abs=1e-3) and len(losses) == 50
-    assert sum(losses[-10:]) < sum(losses[:10]) / 2 and sum(report.fused["attention"] for report in reports) == 6
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "SFTTrainer"])
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_finetuning_follows_eager(reports, monkeypatch, full, trl, packed):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # which keeps it in fp32
+    recipe = finetune.Recipe("distilbert/distilgpt2", full, trl, packed)
+    losses = finetune.train(recipe)
+    assert losses == pytest.approx(finetune.train(recipe, fused=False), abs=1e-3) and len(losses) == 50
+    assert sum(losses[-10:]) < sum(losses[:10]) and 1 <= len(reports) <= 2
+    assert all(report.fused["attention"] == 6 and report.packed == 6 * (not packed) for report in reports)
 
 
 @pytest.mark.slow

@@ -75,6 +75,24 @@ struct KeyValueCaches {
   Index capacity;
 };
 
+// A further product that shares a weight's accumulator, such as an adapter's second one. For the tiled kernel its
+// operands have the group's type and layout. For those of few rows, x is in fp32 and the weight [columns, depth].
+// The target is a sibling's number, or in a gated layer 0 for the gate and 1 for `up`.
+struct Term {
+  Rows x, weight;
+  int depth, target;
+};
+
+constexpr int kMaxTerms = 3;
+
+// With `before`, the product is the gradient of activation(before) * up. The result is then before's gradient.
+struct ThroughActivation {
+  Rows before, up, d_up;
+  Activation activation;
+
+  FUSEDOPS_INLINE constexpr bool is_on() const { return before.dtype != Dtype::kNone; }
+};
+
 // Products of one x, in one launch. They differ only in their weights, biases and results.
 struct LinearGroup {
   LinearProblem parts[kMaxSiblings];
@@ -90,6 +108,10 @@ struct LinearGroup {
   bool has_settled_weights;  // no kernel that may still be running writes them
   bool allows_fast_sums;     // of FP8 products, which the tensor cores keep to about 14 bits
   bool allows_tf32;          // the user is content with one TF32 product, which the library makes
+
+  Term terms[kMaxTerms];  // siblings have at most one each
+  int term_count;
+  ThroughActivation backward;  // only on Hopper, for one plain product
 
   // The parts' columns are cut into tiles of `width`, which are numbered one part after another.
   struct Tile {
@@ -109,6 +131,20 @@ struct LinearGroup {
     }
     return {part, index * width};
   }
+};
+
+// The first products of a few rows' adapters: low = scale * x a^T, in fp32. With a gain, x is RMS-normalised first.
+struct LowRankProblem {
+  struct Adapter {
+    Rows a, low;
+    int rank;
+    float scale;
+  };
+
+  Rows x, gain;
+  float eps, gain_offset;
+  int rows, depth;
+  Adapter adapters[kMaxSiblings];  // their matrices have one type, and an absent one has no rank
 };
 
 }  // namespace fusedops

@@ -12,6 +12,7 @@ namespace fusedops::cpu::FUSEDOPS_ISA {
 class QueryPanel : protected ScorePanel {
  public:
   using Tile = FloatTile;
+  static constexpr int kSlots = 1;  // that share each tile of keys, at most
 
   void start(const AttentionProblem& problem, const Head& head, int first_query) {
     ScorePanel::start(problem, head, first_query);
@@ -97,14 +98,14 @@ class QueryPanel : protected ScorePanel {
 };
 
 template <class Panel>
-void attend_tile(const AttentionProblem& problem, const Head& head, int first_query) {
-  const int queries = lesser(kTileQueries, head.sequence.queries - first_query);
+void attend(const AttentionProblem& problem, const Head& head, int first_query, int slots) {
+  const int queries = lesser(slots * kTileQueries, head.sequence.queries - first_query);
   if (queries <= 0) return;
   const int used = ceil_div(queries, kPanelWidth);
-  Panel panels[kPanels];
+  Panel panels[Panel::kSlots * kPanels];
   for (int i = 0; i < used; ++i) panels[i].start(problem, head, first_query + i * kPanelWidth);
 
-  each_key_tile<typename Panel::Tile>(problem, head, first_query, [&](const auto& tile) {
+  each_key_tile<typename Panel::Tile>(problem, head, first_query, slots, [&](const auto& tile) {
     for (int i = 0; i < used; ++i) panels[i].absorb(tile);
   });
   for (int i = 0; i < used; ++i) panels[i].finish();
@@ -122,14 +123,16 @@ inline int sequence_of_slot(const AttentionProblem& problem, int slot) {
 template <class Panel>
 void attention(const AttentionProblem& problem, Index begin, Index end) {
   const Index slots = attention_slots(problem);
-  for (Index item = begin; item < end; ++item) {
+  const bool is_by_slot = problem.is_packed() || problem.plan.bits || problem.dropout.is_on();
+  for (Index item = begin, count; item < end; item += count) {
     // The last slots go first, since causal work is longest there.
-    int slot = slots - 1 - item % slots;
+    count = is_by_slot ? 1 : lesser<Index>(Panel::kSlots, lesser(end - item, slots - item % slots));
+    int slot = slots - count - item % slots;
     const int head = item / slots % problem.heads, sample = item / slots / problem.heads;
     const int index = problem.is_packed() ? sequence_of_slot(problem, slot) : sample;
     if (problem.is_packed()) slot -= problem.first_slot(index, kTileQueries);
-    attend_tile<Panel>(problem, {problem.sequence(index), index, head, head / (problem.heads / problem.kv_heads)},
-                       slot * kTileQueries);
+    attend<Panel>(problem, {problem.sequence(index), index, head, head / (problem.heads / problem.kv_heads)},
+                  slot * kTileQueries, count);
   }
 }
 

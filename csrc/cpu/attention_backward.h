@@ -161,11 +161,11 @@ inline void differentiate_tile(const AttentionGradients& gradients, const Head& 
   const TokenPanels q(problem.q, head, first_query, queries, problem.head_dim);
   const TokenPanels d_out(gradients.d_out, head, first_query, queries, problem.value_dim);
 
-  each_key_tile(problem, head, first_query, [&](const FloatTile& tile) {
+  each_key_tile(problem, head, first_query, 1, [&](const FloatTile& tile) {
     for (int i = 0; i < used; ++i) panels[i].weigh(tile);
   });
   for (int i = 0; i < used; ++i) panels[i].settle();
-  each_key_tile(problem, head, first_query, [&](const FloatTile& tile) {
+  each_key_tile(problem, head, first_query, 1, [&](const FloatTile& tile) {
     TileValues weights, d_scores;
     for (int i = 0; i < used; ++i) panels[i].differentiate(tile, weights, d_scores);
     q.add_to(dk + Index(tile.first) * key_sum_stride(problem.head_dim), d_scores, tile.count);

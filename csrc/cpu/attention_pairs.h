@@ -33,8 +33,8 @@ class PairTile : public KeyTile {
     }
   }
 
-  PairMatrix keys(int from) const { return {reinterpret_cast<const unsigned*>(keys_) + from * key_pairs_, key_pairs_}; }
-  PairMatrix values(int from) const { return {reinterpret_cast<const unsigned*>(values_) + from / 2, kTileKeys / 2}; }
+  PairMatrix keys(int from) const { return {keys_ + from * key_pairs_ / kLanes, key_pairs_ * Index(sizeof(unsigned))}; }
+  PairMatrix values(int from) const { return {values_[0] + from / kPairBlock, sizeof(values_[0])}; }
 
  private:
   static const short* row_at(const Strided& tensor, Place place, int channels) {
@@ -71,15 +71,18 @@ template <class Pairs>
 class PairPanel : public QueryPanel {
  public:
   using Tile = PairTile;
+  static constexpr int kSlots = 4;  // turning V costs as much as one slot's products
 
   void start(const AttentionProblem& problem, const Head& head, int first_query) {
     QueryPanel::start(problem, head, first_query);
     pair_up(query_pairs_, queries_, 0, problem.head_dim);
+    for (int dim = problem.value_dim; dim < whole_blocks(problem.value_dim); ++dim)
+      output_[dim][0] = output_[dim][1] = Floats{};
   }
 
   void absorb(const PairTile& tile) {
     const AttentionProblem& problem = *problem_;
-    PanelRow scores[kTileKeys], sums[kMaxHeadDim], shrink;
+    PanelRow scores[kTileKeys], shrink;
     int from = 0, skipped = 0, keys = 0;  // the whole blocks around the visible keys, and where those start
     const auto [begin, end] = score(scores, tile, nullptr, [&](Keys visible, float scale) {
       skipped = (visible.begin - tile.first) % kPairBlock;
@@ -96,10 +99,11 @@ class PairPanel : public QueryPanel {
     drop(scores, tile, begin, end);
     PairRow weights[kTileKeys / 2];
     pair_up(weights, scores, skipped, end - begin);
-    Pairs::multiply(sums, tile.values(from), whole_blocks(problem.value_dim), weights, keys);
-    for (int dim = 0; dim < problem.value_dim; ++dim) {
-      for (int v = 0; v < kPanelVectors; ++v) output_[dim][v] = output_[dim][v] * shrink[v] + sums[dim][v];
+    for (int v = 0; v < kPanelVectors; ++v) {
+      if (_mm512_cmp_ps_mask(shrink[v], splat(1.f), _CMP_NEQ_UQ) == 0) continue;
+      for (int dim = 0; dim < problem.value_dim; ++dim) output_[dim][v] *= shrink[v];
     }
+    Pairs::template multiply<true>(output_, tile.values(from), whole_blocks(problem.value_dim), weights, keys);
   }
 
  private:

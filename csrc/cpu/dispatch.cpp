@@ -23,12 +23,13 @@ namespace avx512 {
 extern const Kernels kKernels;
 void attention_on_vector_pairs(const AttentionProblem& problem, Index begin, Index end);
 void attention_on_tiles(const AttentionProblem& problem, Index begin, Index end);
+void product_on_tiles(const PairProduct& problem, Index begin, Index end, ScratchLine* scratch);
 }  // namespace avx512
 
 namespace {
 
 #if defined(__x86_64__) && FUSEDOPS_HAS_PAIRS
-// AVX-512's build, with another attention.
+// AVX-512's build, with products of bf16 pairs.
 void add_pair_builds(std::vector<Kernels>& builds) {
   const auto add = [&](const char* name, decltype(Kernels::attention) attention) {
     builds.push_back(avx512::kKernels);
@@ -40,8 +41,10 @@ void add_pair_builds(std::vector<Kernels>& builds) {
   constexpr unsigned kFeatures = 7, kAmxBfloat16 = 1 << 22, kAskForState = 0x1023, kTileData = 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   __get_cpuid_count(kFeatures, 0, &eax, &ebx, &ecx, &edx);
-  if (edx & kAmxBfloat16 && syscall(SYS_arch_prctl, kAskForState, kTileData) == 0)
+  if (edx & kAmxBfloat16 && syscall(SYS_arch_prctl, kAskForState, kTileData) == 0) {
     add("amx", avx512::attention_on_tiles);
+    builds.back().pair_product = avx512::product_on_tiles;
+  }
 }
 #else
 [[maybe_unused]] void add_pair_builds(std::vector<Kernels>&) {}

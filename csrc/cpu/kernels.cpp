@@ -19,6 +19,7 @@
 
 #if defined(__AVX512F__) && FUSEDOPS_HAS_PAIRS
 #include "cpu/attention_pairs.h"
+#include "cpu/pair_layers.h"
 #endif
 
 #define FUSEDOPS_QUOTE(word) #word
@@ -57,6 +58,10 @@ void attention_on_vector_pairs(const AttentionProblem& problem, Index begin, Ind
 
 void attention_on_tiles(const AttentionProblem& problem, Index begin, Index end) {
   attention_in_pairs<TilePairs>(problem, begin, end);
+}
+
+void product_on_tiles(const PairProduct& problem, Index begin, Index end, ScratchLine* scratch) {
+  pair_product(problem, begin, end, scratch);
 }
 #endif
 

@@ -47,6 +47,25 @@ struct LongProduct {
   FUSEDOPS_INLINE Index items() const { return ceil_div(columns, block_columns()) * rows; }
 };
 
+// The side of the blocks that products of bf16 pairs are made in.
+constexpr int kPairBlock = 32;
+
+// Layers in bf16, with at least one block of rows, and whole blocks of inputs and columns. An item is one block of
+// columns, for as many rows as stay in L2.
+struct PairProduct {
+  LinearGroup group;
+
+  FUSEDOPS_INLINE Index block_rows() const {
+    constexpr Index kMostElements = 400 << 10, kLeastRows = 256;
+    const Index rows = group.parts[0].epilogue.rows, most = greater(kMostElements / group.parts[0].depth, kLeastRows);
+    return ceil_div<Index>(ceil_div(rows, ceil_div(rows, most)), kPairBlock) * kPairBlock;
+  }
+  FUSEDOPS_INLINE Index items() const {
+    return ceil_div(group.parts[0].epilogue.rows, block_rows()) * group.tiles(kPairBlock);
+  }
+  FUSEDOPS_INLINE Index scratch_lines() const { return 2 * Index(group.parts[0].depth); }
+};
+
 // With more rows, it pays to widen 8-bit weights for BLAS.
 constexpr int kMaxByteRows = 64;
 
@@ -111,6 +130,9 @@ struct Kernels {
   void (*activation_backward)(const ActivationGradients&, Index begin, Index end);
   // An item is a column.
   void (*column_sums)(const ColumnSums&, Index begin, Index end);
+
+  // Null without AMX.
+  void (*pair_product)(const PairProduct&, Index begin, Index end, ScratchLine* scratch) = nullptr;
 };
 
 // Whole panels of the widest build.

@@ -66,10 +66,10 @@ inline void draw_kept(KeyTile& tile, const Dropout& dropout, const Head& head, i
   }
 }
 
-// Calls visit(tile) for the keys that the kTileQueries from `first_query` on can see.
+// Calls visit(tile) for the keys that these slots' queries can see. A plan and dropout allow one slot.
 template <class Tile = FloatTile, class Visit>
-void each_key_tile(const AttentionProblem& problem, const Head& head, int first_query, Visit visit) {
-  const int queries = lesser(kTileQueries, head.sequence.queries - first_query);
+void each_key_tile(const AttentionProblem& problem, const Head& head, int first_query, int slots, Visit visit) {
+  const int queries = lesser(slots * kTileQueries, head.sequence.queries - first_query);
   const MaskPlan& plan = problem.plan;
   const MaskPlan::Flags* blocks =
       plan.bits ? plan.blocks_of(plan.matrix_of(head.sample, head.head), first_query) : nullptr;

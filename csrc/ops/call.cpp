@@ -71,6 +71,13 @@ Operand Call::dense_copy(const Operand& source) const {
   return result;
 }
 
+Operand Call::cast(const Operand& source) const {
+  if (source.type == type_) return source;
+  const Operand result = empty(source.sizes, type_);
+  copy(result, source);
+  return result;
+}
+
 int Call::read(const Operand& scalar) const {
   int32_t value = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_item_int32(scalar.handle(), &value));

@@ -52,6 +52,7 @@ class Call {
   void clear(const Operand& operand) const;
   void copy(const Operand& destination, const Operand& source) const;
   Operand dense_copy(const Operand& source) const;
+  Operand cast(const Operand& source) const;  // to this call's type
 
   // What an op gives for a result that it was not asked for.
   Tensor or_nothing(const Operand& result) const { return result ? result : empty({0}, type_); }

@@ -6,6 +6,7 @@
 #include "cuda/launch/launch.h"
 #include "ops/blas.h"
 #include "ops/norm.h"
+#include "ops/pair_layers.h"
 #include "ops/precision.h"
 #include "ops/settled.h"
 #include "ops/short_layers.h"
@@ -30,18 +31,21 @@ std::optional<LinearGroup> group_of(const Call& call, Operand& x, Operand& x_sca
     if (layer.up_bias || !is_dense(layer.weight) || !is_dense(layer.up_weight) || after.rows * after.columns == 0)
       return {};
     group.has_settled_weights &= is_settled(layer.weight) && is_settled(layer.up_weight);
+    for (LayerTerm& term : layer.terms) {
+      const int axis = term.x.dtype == x.dtype ? dense_axis : 1;  // as `Term` has it
+      if (term.x.size(1) == 0 || !term.x.last_axis_is_dense() ||
+          (term.weight.stride(axis) != 1 && term.weight.size(axis) > 1))
+        return {};
+      group.terms[group.term_count++] = {call.rows(term.x),
+                                         {term.weight.data, term.weight.stride(1 - axis), term.weight.dtype},
+                                         call.bounded(term.x.size(1), "the number of inputs"),
+                                         group.count + term.is_up};
+    }
     group.parts[group.count++] = {call.rows(x),           rows(layer.weight),        rows(layer.up_weight),
                                   dense_axis == 0,        int(x.size(-1)),           after,
                                   call.rows(layer.scale), call.rows(layer.up_scale), call.rows(x_scale)};
   }
   return group;
-}
-
-// Whether the matrix was in 8 bits. Its scale is then gone.
-bool widen(const Call& call, Operand& matrix, Operand& scale) {
-  if (!scale) return false;
-  matrix = widened(call, matrix, std::exchange(scale, {}));
-  return true;
 }
 
 bool suits_long_product(const Call& call, const Operand& x, const Operand& weight) {
@@ -69,6 +73,12 @@ void product(const Call& call, Operand out, Operand x, Operand weight, const Ope
   library_product(call, out, x, transposed(weight), bias);
 }
 
+void add_terms(const Call& call, const Operand& out, const Layer& layer, bool is_up) {
+  for (const LayerTerm& term : layer.terms) {
+    if (term.is_up == is_up) library_product(call, out, call.cast(term.x), transposed(call.cast(term.weight)), out);
+  }
+}
+
 void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operand& y) {
   if (y.sizes.elements() == 0) return;
   EpilogueProblem after = epilogue_of(call, layer, y);
@@ -77,18 +87,32 @@ void run_in_steps(const Call& call, const Operand& x, Layer& layer, const Operan
   if (layer.up_weight) {
     up = layer.up ? as_matrix(call, layer.up) : call.empty({after.rows, after.columns}, x.type);
     product(call, up, x_matrix, layer.up_weight, layer.up_bias, layer.up_scale);
+    add_terms(call, up, layer, true);
     after.up = call.rows(up);
   }
   // The library adds the bias before it rounds. In fp32 that gains nothing, and a pass that runs anyway adds it free.
   const Rows bias = std::exchange(after.bias, Rows{});
   const bool bias_after = y.dtype == Dtype::kFloat32 && !after.keeps() && after.has_work();
-  product(call, as_matrix(call, after.keeps() ? layer.before : y), x_matrix, layer.weight,
-          bias_after ? Operand() : layer.bias, layer.scale);
+  const Operand out = as_matrix(call, after.keeps() ? layer.before : y);
+  product(call, out, x_matrix, layer.weight, bias_after ? Operand() : layer.bias, layer.scale);
+  add_terms(call, out, layer, false);
   if (bias_after) after.bias = bias;
   run_epilogue(call, after);
 }
 
 }  // namespace
+
+bool widen(const Call& call, Operand& matrix, Operand& scale) {
+  if (!scale) return false;
+  matrix = widened(call, matrix, std::exchange(scale, {}));
+  return true;
+}
+
+bool normalise(const Call& call, Operand& x, Prologue& prologue) {
+  const Operand gain = std::exchange(prologue.gain, {});
+  if (gain) x = run_norm(call, x, {}, gain, {}, {prologue.eps, false, false, {}, 0.0, prologue.gain_offset}).y;
+  return bool(gain);
+}
 
 EpilogueProblem epilogue_of(const Call& call, Layer& layer, Operand y) {
   return {call.rows(y),
@@ -109,6 +133,22 @@ std::vector<Layer> siblings(const Tensor& weight0, const OptionalTensor& bias0, 
   if (weight1) layers.push_back({{"weight1", weight1}, {"bias1", bias1}});
   if (weight2) layers.push_back({{"weight2", weight2}, {"bias2", bias2}});
   return layers;
+}
+
+Layer summing_layer(const Call& call, std::initializer_list<std::pair<Operand, Operand>> products) {
+  const auto& [first_dy, first_weight] = *products.begin();
+  Layer layer;
+  for (const auto& [dy, weight] : products) {
+    if (!dy && !weight) continue;
+    call.require(dy.rank() == 2 && weight.rank() == 2, "it takes pairs of matrices");
+    call.require_like_first(dy);
+    call.require_like_first(weight);
+    call.require_shape(weight, {weight.size(0), first_weight.size(1)});
+    call.require_shape(dy, {first_dy.size(0), weight.size(0)});
+    if (layer.weight) layer.terms.push_back({dy, transposed(weight)});
+    if (!layer.weight) layer.weight = transposed(weight);
+  }
+  return layer;
 }
 
 void check_layers(const Call& call, const Operand& x, std::vector<Layer>& layers, const std::string& activation,
@@ -176,10 +216,7 @@ bool try_own_kernel(const Call& call, Operand& x, std::vector<Layer>& layers, co
     if (complete) complete(*group);
     return cuda::try_linear(*group, call.stream());
   };
-  if (attempt()) return true;
-  const Operand gain = std::exchange(prologue.gain, {});
-  if (gain) x = run_norm(call, x, {}, gain, {}, {prologue.eps, false, false, {}, 0.0, prologue.gain_offset}).y;
-  return gain && attempt();
+  return attempt() || (normalise(call, x, prologue) && attempt());
 }
 
 void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
@@ -193,7 +230,7 @@ void fill_results(const Call& call, Operand x, std::vector<Layer>& layers, const
     }
   }
   if (has_widened && try_own_kernel(call, x, layers, results, prologue)) return;
-  if (try_short_layers(call, x, layers, results)) return;
+  if (try_short_layers(call, x, layers, results) || try_pair_layers(call, x, layers, results)) return;
   for (size_t i = 0; i < layers.size(); ++i) run_in_steps(call, x, layers[i], {"y", results[i]});
 }
 

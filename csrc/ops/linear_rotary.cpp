@@ -1,5 +1,5 @@
 // The projections of q, k and v, with the rotary embedding of q and k as their epilogue.
-#include "ops/layer.h"
+#include "ops/adapters.h"
 #include "ops/rotary.h"
 
 namespace fusedops::ops {
@@ -18,6 +18,7 @@ Tensor over_heads(const Tensor& table) {
 // One wide product becomes the siblings that it holds side by side.
 void split_columns(LinearGroup& group, int q_columns, int k_columns) {
   const LinearProblem whole = group.parts[0];
+  const Term term = group.terms[0];
   const int edges[] = {0, q_columns, q_columns + k_columns, whole.epilogue.columns};
   group.count = edges[2] < edges[3] ? 3 : 2;
   for (int i = 0; i < group.count; ++i) {
@@ -27,12 +28,18 @@ void split_columns(LinearGroup& group, int q_columns, int k_columns) {
     skip(part.epilogue.y, edges[i]);
     skip(part.epilogue.bias, edges[i]);
     part.epilogue.columns = edges[i + 1] - edges[i];
+    Term& own = group.terms[i] = term;
+    const bool is_transposed = whole.weight_transposed && term.x.dtype == whole.x.dtype;
+    skip(own.weight, is_transposed ? edges[i] : edges[i] * term.weight.stride);
+    own.target = i;
   }
+  group.term_count *= group.count;
 }
 
 // Fills the results, and turns q and k in them or on their way to the caches.
 void project_and_rotate(const Call& call, Operand x, std::vector<Layer>& layers, const std::vector<Tensor>& results,
-                        const Rotation& r, Prologue prologue) {
+                        const Rotation& r, Prologue prologue, const Adapters& adapters) {
+  add_adapters(call, x, layers, prologue, adapters);
   const auto suits = [&](const Operand& operand) {
     return !operand || (operand.type == call.type() && operand.last_axis_is_dense());
   };
@@ -73,7 +80,8 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
                                                  OptionalTensor weight1, OptionalTensor bias1, OptionalTensor weight2,
                                                  OptionalTensor bias2, Tensor cos, Tensor sin, int64_t q_heads,
                                                  int64_t k_heads, OptionalTensor q_gain, OptionalTensor k_gain,
-                                                 double eps, double gain_offset, const Quantised& quantised) {
+                                                 double eps, double gain_offset, const Quantised& quantised,
+                                                 const Adapters& adapters) {
   Operand x("x", input);
   const Call call = quantised.call("_linear_rotary", x);
   const Index dim = check_tables(call, x, cos, sin);
@@ -92,7 +100,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, O
   const Rotation rotation(heads_of(y[0], 0, q_heads, dim), k, over_heads(cos), over_heads(sin), /*interleaved=*/false,
                           /*per_channel=*/false, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
   check_rotation(call, rotation);
-  project_and_rotate(call, x, layers, y, rotation, checked_prologue(call, x, {}, quantised));
+  project_and_rotate(call, x, layers, y, rotation, checked_prologue(call, x, {}, quantised), adapters);
   while (y.size() < kMaxSiblings) y.push_back(call.or_nothing({}));
   return {y[0], y[1], y[2]};
 }
@@ -101,8 +109,8 @@ Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, T
                            Tensor weight2, OptionalTensor bias2, Tensor k_cache, Tensor v_cache, Tensor slots,
                            Tensor cos, Tensor sin, OptionalTensor q_gain, OptionalTensor k_gain, double eps,
                            double gain_offset, OptionalTensor x_gain, double x_eps, double x_gain_offset,
-                           const Quantised& quantised) {
-  const Operand x("x", input);
+                           const Quantised& quantised, const Adapters& adapters) {
+  Operand x("x", input);
   const Call call = quantised.call("_linear_cache_rotary", x);
   const Index dim = check_tables(call, x, cos, sin);
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
@@ -120,7 +128,7 @@ Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, T
   rotation.caches = {{"v", heads(2)}, {"k_cache", k_cache}, {"v_cache", v_cache}, {"slots", slots}};
   check_rotation(call, rotation);
   check_caches(call, rotation);
-  project_and_rotate(call, x, layers, y, rotation, prologue);
+  project_and_rotate(call, x, layers, y, rotation, prologue, adapters);
   return y[0];
 }
 
@@ -134,7 +142,7 @@ void implement(Library library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // One to three plain linears of one x, whose q and k are then turned as `_rotary` would, by tables with an entry for
   // each pair of a head. They are the first two results or, without a weight1, the first columns of the only one.
-  Quantised::define(
+  define_product(
       library,
       "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "
@@ -143,7 +151,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
 
   // `_sibling_linear` for q, k and v, whose norm has the names that start with x, and then `_cache_rotary`. Returns q,
   // with its heads side by side.
-  Quantised::define(
+  define_product(
       library,
       "_linear_cache_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor weight2, "
       "Tensor? bias2, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor cos, Tensor sin, "

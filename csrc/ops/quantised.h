@@ -6,13 +6,11 @@
 
 namespace fusedops::ops {
 
-// The arguments that end the schema of a product for the rewrite.
+// Arguments of the products for the rewrite.
 struct Quantised {
-  static void define(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results) {
-    const char* own =
-        ", Tensor? scale0=None, Tensor? scale1=None, Tensor? scale2=None, Tensor? x_scale=None, int dtype=0, "
-        "bool fast_sums=False) -> ";
-    library.def((start + own + results).c_str());
+  static std::string schema() {
+    return ", Tensor? scale0=None, Tensor? scale1=None, Tensor? scale2=None, Tensor? x_scale=None, int dtype=0, "
+           "bool fast_sums=False";
   }
 
   OptionalTensor scales[kMaxSiblings];  // of the weights, in their order

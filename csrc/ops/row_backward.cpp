@@ -65,17 +65,32 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor oute
 }
 
 Four activation_backward(Tensor outer, Tensor input, OptionalTensor gated, const std::string& activation, bool for_bias,
-                         bool for_up_bias) {
+                         bool for_up_bias, OptionalTensor weight, OptionalTensor dy1, OptionalTensor weight1) {
   Operand before("before", input), dy("dy", outer), up("up", gated);
   const Call call("_linear_activation_backward", before);
   call.require(before.rank() >= 1 && (up || !for_up_bias), "before needs an axis, and up's bias an up");
-  for (const Operand* operand : {&dy, &up}) {
-    call.require_like_first(*operand);
-    call.require_shape(*operand, before.sizes);
-  }
+  call.require(weight || (!dy1 && !weight1), "a second product needs a first");
+  call.require_like_first(up);
+  call.require_shape(up, before.sizes);
   const int columns = call.bounded(before.size(-1), "the number of outputs");
-  const auto result = [&](bool wanted, const Shape& sizes) { return wanted ? call.empty(sizes, dy.type) : Operand(); };
-  Operand d_before = result(true, dy.sizes), d_up = result(bool(up), dy.sizes);
+  const auto result = [&](bool wanted, const Shape& sizes) {
+    return wanted ? call.empty(sizes, before.type) : Operand();
+  };
+  Operand d_before = result(true, before.sizes), d_up = result(bool(up), before.sizes);
+  if (weight) {
+    std::vector<Layer> layers = {summing_layer(call, {{dy, {"weight", weight}}, {{"dy1", dy1}, {"weight1", weight1}}})};
+    call.require_shape(dy, {before.sizes.without_last().elements(), dy.size(1)});
+    call.require_shape({"weight", weight}, {dy.size(1), columns});
+    const auto complete = [&](LinearGroup& group) {
+      group.backward = {call.rows(before), call.rows(up), call.rows(d_up), activation_named(call, activation)};
+    };
+    Prologue none;
+    if (!for_bias && !for_up_bias && try_own_kernel(call, dy, layers, {d_before}, none, complete))
+      return {d_before, call.or_nothing(d_up), call.or_nothing({}), call.or_nothing({})};
+    dy = Operand("dy", run_layers(call, dy, layers)[0]).view(before.sizes, before.sizes.dense_strides());
+  }
+  call.require_like_first(dy);
+  call.require_shape(dy, before.sizes);
   Operand sums[2] = {result(for_bias, {columns}), result(for_up_bias, {columns})};
   run<ActivationGradients>(call,
                            {call.rows(dy),
@@ -130,10 +145,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "float eps, bool centered, float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, "
       "int? weight_dtype, int? bias_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
 
-  // For y = activation(before) * up, gives the gradients of both, and then their sums over the rows.
+  // For y = activation(before) * up, gives the gradients of both, and then their sums over the rows. With a weight,
+  // y's gradient is the matrix dy @ weight + dy1 @ weight1.
   library.def(
       "_linear_activation_backward(Tensor dy, Tensor before, Tensor? up, str activation, bool for_bias, "
-      "bool for_up_bias) -> (Tensor, Tensor, Tensor, Tensor)");
+      "bool for_up_bias, Tensor? weight=None, Tensor? dy1=None, Tensor? weight1=None) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
 
   // For y = x weight^T + bias, gives the gradients of x, the weight and the bias. The first needs the weight.
   library.def("_linear_gradients(Tensor dy, Tensor x, Tensor? weight, bool for_bias) -> (Tensor, Tensor, Tensor)");

@@ -36,7 +36,7 @@ struct ShortLayer {
 bool suits(const Call& call, const Operand& x, const std::vector<Layer>& layers) {
   const Index rows = x.sizes.without_last().elements();
   const auto is_dense = [](const Layer& layer) {
-    if (layer.scale || layer.up_scale) return false;
+    if (layer.scale || layer.up_scale || !layer.terms.empty()) return false;
     return layer.weight.last_axis_is_dense() && (!layer.up_weight || layer.up_weight.last_axis_is_dense());
   };
   return !call.on_gpu() && x.dtype == Dtype::kFloat32 && rows >= cpu::kMinShortRows && rows <= cpu::kMaxShortRows &&

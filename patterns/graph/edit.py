@@ -124,6 +124,10 @@ class Edit:
         """The node's op on other arguments, under its autocast."""
         return self._emit(node.target, args, kwargs, node.meta["autocast"])
 
+    def emit_under(self, node: Node, target: Any, *args: Any) -> Node:
+        """Any op, under the node's autocast."""
+        return self._emit(target, args, {}, node.meta["autocast"])
+
     def emit_on(self, node: Node, operand: Node) -> Node:
         """The node's op with another first operand."""
         _, *options = node.args

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fusedops.ops.loss.gradients import train_cross_entropy
 from fusedops.ops.loss.public import LinearLossCall
+from fusedops.patterns.adapters.stand_in import stand_in_behind
 from fusedops.patterns.graph.edit import Edit, card_of
 from fusedops.patterns.graph.nodes import (
     RESHAPES,
@@ -58,7 +59,7 @@ class Head:
         _, weight, bias = arguments(way[0]).values()
         expect(value(weight).dim() == 2 and (bias is None or is_channel_vector(bias, way[0])))
         classes, width = map(number_of, value(weight).shape)
-        expect(classes > width)
+        expect(classes > width and stand_in_behind(weight) is None)
         return Head(loss, way)
 
     def other_readers(self) -> set[Node]:

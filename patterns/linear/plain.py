@@ -19,12 +19,13 @@ from fusedops.patterns.graph.nodes import (
     calls,
     first,
     is_channel_vector,
+    is_ours,
     is_written,
     results_of,
     sole_user,
     value,
 )
-from fusedops.patterns.linear.match import Projection, is_aligned, parameters_of, projection_of
+from fusedops.patterns.linear.match import is_aligned, parameters_of, projection_of
 from fusedops.patterns.norm.joins import PLAIN_RMS
 from fusedops.refusal import expect
 
@@ -33,6 +34,12 @@ FEW_ROWS = {"cuda": range(1, native.MAX_FEW_ROWS + 1), "cpu": range(native.MIN_S
 SMALL_RESULT = 1 << 20  # elements; up to that, the library's time on the host outweighs its product
 LARGE_WEIGHT = 1 << 16  # elements; below that, a faster product on the CPU saves no time that shows
 LAYER = ("x", "weight", "bias", "activation", "up_weight", "up_bias")
+CACHES, HEAD_NORMS = ("k_cache", "v_cache", "slots"), ("q_gain", "k_gain", "eps", "gain_offset")
+# The products' arguments that do not care what a weight is made of.
+STORED_ANYHOW = (
+    *(*LAYER, *SIBLING_LAYERS, "residual", "gain", "x_gain", "x_eps", "x_gain_offset"),
+    *(*HEAD_NORMS, *CACHES, "cos", "sin", "q_heads", "k_heads"),
+)
 
 
 def _count(sizes: Sequence[Any]) -> int:
@@ -48,23 +55,30 @@ def is_small(product: Node) -> bool:
     return _count(value(product).shape) <= SMALL_RESULT
 
 
+def _is_on_hopper(node: Node) -> bool:
+    card = card_of(node)
+    return card is not None and card.arch == 90
+
+
 def runs_on_hopper(node: Node) -> bool:
-    card = card_of(node)
-    return card is not None and card.arch == 90 and value(node).dtype != torch.float32
+    return _is_on_hopper(node) and value(node).dtype != torch.float32
 
 
-def _has_float32_product(node: Node) -> bool:
-    card = card_of(node)
-    return card is not None and card.arch == 90 and not native.allows_tf32()
+def has_float32_product(node: Node) -> bool:
+    return _is_on_hopper(node) and value(node).dtype == torch.float32 and not native.allows_tf32()
+
+
+def _has_pair_product(node: Node) -> bool:
+    return value(node).is_cpu and value(node).dtype == torch.bfloat16 and native.cpu_takes_pair_products()
 
 
 def _runs_on_our_products(node: Node) -> bool:
-    card, is_wide = card_of(node), value(node).dtype == torch.float32
-    if card is None:  # freezing repacks the weights for the library, which then is as fast
-        return is_wide and has_few_rows(node) and not config.freezing
+    is_wide = value(node).dtype == torch.float32
+    if card_of(node) is None:  # freezing repacks the weights for the library, which then is as fast
+        return ((is_wide and has_few_rows(node)) or _has_pair_product(node)) and not config.freezing
     if is_wide:
-        return _has_float32_product(node) and not has_few_rows(node)
-    return card.arch == 90 or has_few_rows(node)
+        return has_float32_product(node) and not has_few_rows(node)
+    return _is_on_hopper(node) or has_few_rows(node)
 
 
 def _is_plain(node: Node) -> bool:
@@ -74,12 +88,19 @@ def _is_plain(node: Node) -> bool:
     return value(named["weight"]).dim() == 2 and (named["bias"] is None or is_channel_vector(named["bias"], node))
 
 
-def _take(edit: Edit, layer: Projection) -> None:
-    """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
-    product, dtype = layer.product, value(layer.product).dtype
-    edit.start(product)
+def as_ours(edit: Edit, product: Node) -> Any:
+    """Our call as it is, or one for ATen's linear or addmm."""
+    if is_ours(product):
+        return Call.of(product)
+    layer, dtype = projection_of(product), value(product).dtype
     x, (weight, bias) = edit.cast(layer.x, dtype), parameters_of(edit, layer, dtype)
-    edit.replace({product: LinearCall(x=x, weight=weight, bias=bias).emit(edit)})
+    return LinearCall(x=x, weight=weight, bias=bias)
+
+
+def _take(edit: Edit, product: Node) -> None:
+    """linear(x, weight, bias) or addmm(bias, x, weight)  ->  _linear(x, weight, bias, "none")"""
+    edit.start(product)
+    edit.replace({product: as_ours(edit, product).emit(edit)})
 
 
 def join_siblings(edit: Edit, linear: Node) -> None:
@@ -101,7 +122,7 @@ def take_few_rows(edit: Edit, linear: Node) -> None:
     expect(_is_plain(linear) and _runs_on_our_products(linear))
     rows = _count(value(linear).shape[:-1])
     expect(has_few_rows(linear) or (runs_on_hopper(linear) and 0 < rows <= native.MAX_HOPPER_FEW_ROWS))
-    _take(edit, projection_of(linear))
+    _take(edit, linear)
 
 
 def take_short_product(edit: Edit, product: Node) -> None:
@@ -111,20 +132,20 @@ def take_short_product(edit: Edit, product: Node) -> None:
     depth = value(layer.weight).shape[0 if layer.transposed else 1]
     waits_for_the_host = is_small(product) and not config.triton.cudagraphs
     expect(depth <= native.SHORT_DEPTH or waits_for_the_host)
-    _take(edit, layer)
+    _take(edit, product)
 
 
 def take_long_product(edit: Edit, product: Node) -> None:
-    """Takes a large fp32 linear where the library is slow. With a few rows memory sets the time, so it stays."""
+    """Takes a large linear where the library is slow. With a few rows memory sets the time, so it stays."""
     result = value(product)
-    expect(result.dtype == torch.float32)
-    expect(native.cpu_takes_long_products() if result.is_cpu else _has_float32_product(product))
+    is_slow = result.is_cpu and result.dtype == torch.float32 and native.cpu_takes_long_products()
+    expect(is_slow or has_float32_product(product) or (_has_pair_product(product) and not config.freezing))
     expect(
         not is_written(*product.all_input_nodes) and _count(result.shape[:-1]) not in range(1, FEW_ROWS["cpu"].start)
     )
     layer = projection_of(product)
     expect(_count(value(layer.weight).shape) >= LARGE_WEIGHT)
-    _take(edit, layer)
+    _take(edit, product)
 
 
 def folds_norms(x: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Rotary embedding, taken into the product that makes q and k. Only Hopper's kernel has that epilogue."""
+"""Rotary embedding, taken into the product that makes q and k. Only Hopper's kernels have that epilogue."""
 
 import math
 import operator
@@ -24,23 +24,24 @@ from fusedops.patterns.graph.nodes import (
     is_last_axis,
     is_tensor,
     is_written,
+    may_need_gradient,
     results_of,
     same_shape,
     value,
 )
+from fusedops.patterns.graph.per_row import inputs_behind
 from fusedops.patterns.graph.writes import is_pure, share_memory, storages
 from fusedops.patterns.linear.match import parameters_of, projection_of
-from fusedops.patterns.linear.plain import has_few_rows, runs_on_hopper
+from fusedops.patterns.linear.plain import CACHES, HEAD_NORMS, has_few_rows, has_float32_product, runs_on_hopper
 from fusedops.refusal import expect
 
 # The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
 LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3: [(0, 1, 2), (1, 0, 2)]}
-CACHES, HEAD_NORMS = ("k_cache", "v_cache", "slots"), ("q_gain", "k_gain", "eps", "gain_offset")
 
 
 def has_rotary_epilogue(x: Node) -> bool:
     """Not with few rows: those have a kernel of their own, and their rotary may write a cache."""
-    return runs_on_hopper(x) and not has_few_rows(x)
+    return (runs_on_hopper(x) or has_float32_product(x)) and not has_few_rows(x)
 
 
 def join_rotary(edit: Edit, rotary: Node) -> None:
@@ -54,10 +55,14 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     dtype, dim = value(q).dtype, _head_size(call)
     expect(len(turned) == len(rotary.users) == 2 and TYPE_NUMBERS[call.k_dtype] == dtype)
 
+    edit.start(rotary)
     product = _product_behind(q)
     expect(_product_behind(k) is product and has_rotary_epilogue(first(product)))
     if calls(product, SiblingLinearCall.op):
         SiblingLinearCall.of(product).require_only("x", *SIBLING_LAYERS)
+    if edit.trains:
+        expect(calls(product, SiblingLinearCall.op) and edit.has_modes_of(product))
+        expect(not any(map(may_need_gradient, inputs_behind(cos) | inputs_behind(sin))))
     views = sorted(_views_before(product, rotary))
     expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
     q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
@@ -76,7 +81,6 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     expect(all(user in views or user > rotary for view in kept for user in view.users))
     expect(all(_starts_from(view, *ends[memory]) for view in kept for memory in storages(view) & ends.keys()))
 
-    edit.start(rotary)
     cos, sin = (_by_token(edit, table, order, dim // 2) for table in (cos, sin))
     leading = [edit.size(q, axis) for axis in order[:-2]]
     x = edit.emit(aten.reshape.default, first(product), [*[1, *leading][-2:], edit.size(first(product), -1)])

@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from fusedops.ops.library import native
+from fusedops.patterns.adapters.stand_in import stand_in_behind
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_channel_vector, value
 from fusedops.patterns.padding.reach import Reach
@@ -17,6 +18,7 @@ def has_unaligned_outputs(linear: Node) -> bool:
         y.is_cuda
         and y.dtype.itemsize == 2
         and plain
+        and stand_in_behind(arguments(linear)["weight"]) is None
         and isinstance(outputs, int)
         and outputs > 1024
         and outputs % native.VECTOR_ELEMENTS > 0

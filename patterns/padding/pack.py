@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fusedops.ops.attention.calls import AttentionCall, PackedPlanCall
+from fusedops.patterns.adapters.stand_in import drops_inputs
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.guards import assumed
 from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_written, value
@@ -126,7 +127,7 @@ class Packer:
         batch = self.reach.batch
         if node not in self.reach.packed:
             movable = node.op == "call_function" and not is_written(*node.all_input_nodes) and has_tensors(node)
-            movable = movable and not has_dropout(node)  # a twin would draw another dropout mask
+            movable = movable and not has_dropout(node) and not drops_inputs(node)  # a twin would draw another mask
             movable = movable and node not in self.reach.readers  # its operands have their tokens along other axes
             if not movable or not batch.spans(node, axes) or not self.edit.has_modes_of(node):
                 return None

@@ -8,7 +8,7 @@ import torch
 import fusedops
 from tests import reference
 from tests.accuracy import assert_accurate, check_gradients, check_op, widen
-from tests.tensors import random
+from tests.tensors import need_attention, random
 
 LENGTHS = [(113, 203), (260, 130), (20, 29), (70, 90), (1, 90), (3, 1500), (1, 9000)]
 
@@ -97,3 +97,11 @@ def test_bad_sinks(qkv, sinks):
         fusedops.attention(*qkv(), sinks=sinks)
     with pytest.raises(ValueError, match="sinks is int64"):
         fusedops.attention(*qkv(), sinks=sinks[:4].long())
+
+
+@pytest.mark.gpu
+def test_the_log_sum_exp_of_one_key_is_its_score_rounded_once():
+    need_attention("cuda", torch.float32)
+    for _ in range(40):
+        q, k, v = torch.randn(3, 1, 1, 2, 64, device="cuda")
+        check_op("attention", q[:, :, :1], k, v, window_left=0, return_lse=True)

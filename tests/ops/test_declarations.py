@@ -70,9 +70,9 @@ DIFFERENTIABLE = [kind for kind in DECLARED.values() if kind.gradient or kind.wi
 def sample_call(kind):
     sample = samples("cpu", torch.float32)[kind.op_name]
     call = kind(**sample)
-    return call.replace(
-        **{name: x.detach().requires_grad_() for name, x in call.tensors().items() if x.is_floating_point()}
-    )
+    fixed = ("cos", "sin") if kind.op_name == "_linear_rotary" else ()
+    learned = {name: x for name, x in call.tensors().items() if x.is_floating_point() and name not in fixed}
+    return call.replace(**{name: x.detach().requires_grad_() for name, x in learned.items()})
 
 
 @pytest.mark.parametrize("kind", DIFFERENTIABLE, ids=lambda kind: kind.op_name)

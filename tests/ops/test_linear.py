@@ -161,3 +161,15 @@ def test_few_rows_on_the_cpu_with_every_epilogue(rows, depth):
     actual = ops._sibling_linear(x, w0, b0, w1, None, w2, b2), ops._linear(*layer), ops._linear_forward(*layer)
     inputs = (x, w0, w1, w2, up, b0, b2, up_bias, residual)
     assert_accurate(actual, plain(*inputs), plain(*widen(inputs)))
+
+
+@pytest.mark.parametrize("rows", [32, 33, 95, 1700])
+@pytest.mark.parametrize("layout", ["dense", "sliced", "off alignment"])
+def test_bf16_in_whole_blocks_as_amx_takes_it(rows, layout):
+    make = partial(random, device="cpu", dtype=torch.bfloat16)
+    x, weight, up = map(LAYOUTS[layout], (make(rows, 288), make(96, 288, scale=0.06), make(96, 288, scale=0.06)))
+    for activation in ACTIVATIONS:
+        check_op("linear", x, weight, make(96), activation=activation, residual=make(rows, 96))
+    check_op("gated_linear", x, weight, up)
+    siblings = torch.ops.fusedops._sibling_linear(x, weight, None, up[:32], None, up, None)
+    assert all(map(torch.equal, siblings, (fusedops.linear(x, each) for each in (weight, up[:32], up))))

@@ -87,13 +87,13 @@ def test_documents_packed_by_position_never_see_each_other(device, attention):
     torch.testing.assert_close(together, torch.cat([model(part)[0] for part in ids.split(lengths, 1)], 1))
 
 
-@pytest.mark.parametrize(("targets", "activations"), [(["q_proj", "v_proj"], 2), ("all-linear", 0)])
-def test_lora(device, targets, activations):
-    """An adapter's sum before the activation is Inductor's to fuse with it."""
+@pytest.mark.slow_unless("all-linear")
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
+def test_lora(device, targets):
     need_attention(device, torch.float32)
     config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(build("llama", device, auto=hf.AutoModelForCausalLM), config).eval()
-    check_model(model, batch(device), counts("llama") | {"linear": activations})
+    check_model(model, batch(device), counts("llama"))
 
 
 @torch.library.custom_op("tests::int8_linear", mutates_args=())

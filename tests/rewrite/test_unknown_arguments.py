@@ -3,6 +3,8 @@
 Each op is also given an argument that does not exist yet, which every step must refuse.
 """
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,12 +27,13 @@ def unset_arguments(call):
     return [name for name in call.defaults if name not in call.set_arguments()]
 
 
-def projections(x, weights, cos, sin, gain):
+def projections(x, weights, cos, sin, gain, layer=None):
     def rotate(y):
         a, b = F.rms_norm(y, [64], gain, 1e-6).chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
-    q, k, v = (F.linear(x, weight).unflatten(-1, (2, 64)).transpose(1, 2) for weight in weights[:3])
+    layer = layer or partial(F.linear, x)
+    q, k, v = (layer(weight).unflatten(-1, (2, 64)).transpose(1, 2) for weight in weights[:3])
     return rotate(q), rotate(k), v
 
 
@@ -71,6 +74,15 @@ def quantised(x, numbers, scale, cos, sin, gain):
     return *projections(x, weights, cos, sin, gain), F.gelu(F.linear(x, weights[3])), rounded
 
 
+def adapted(x, weights, cos, sin, gain):
+    adapters = iter(weights[4].chunk(4))
+
+    def layer(weight):
+        return F.linear(x, weight) + F.linear(x, a := next(adapters)) @ a
+
+    return *projections(x, weights, cos, sin, gain, layer), F.gelu(layer(weights[3]))
+
+
 def program(name):
     length = 1 if name == "decode" else 20
     x, weights = torch.randn(2, length, WIDTH), [torch.randn(WIDTH, WIDTH) for _ in range(5)]
@@ -79,6 +91,8 @@ def program(name):
         return decode, (x, weights, *rotation, torch.zeros(2, 2, 9, 64), torch.zeros(2, 2, 9, 64), torch.tensor(3))
     if name == "quantised":
         return quantised, (x, [each.to(torch.int8) for each in weights], torch.rand(WIDTH, 1), *rotation)
+    if name == "adapted":
+        return adapted, (x, weights, *rotation)
     if name == "training":
         return mixed_precision, (x.requires_grad_(), weights)
     return prefill, (x, weights, *rotation, torch.ones(2, length, dtype=torch.bool), torch.zeros(2, length).long())
@@ -183,6 +197,11 @@ CHANGES = {
         "join_rotary": {"_rotary", "_sibling_linear"},
         "read_bytes": {"_linear", "_linear_rotary"},
         "join_rounding": {"_norm"},
+    },
+    "adapted": {
+        "join_head_norm": {"_norm", "_rotary"},
+        "join_rotary": {"_rotary", "_sibling_linear"},
+        "read_adapters": {"_linear", "_linear_rotary"},
     },
     "training": {"narrow_result": {"_norm"}, "copy_result": {"_norm"}},
 }

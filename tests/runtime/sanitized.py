@@ -67,9 +67,24 @@ def number_formats():
         x = make(513, 132, dtype=torch.float32)
         fusedops.linear(x, make(901, 132, dtype=torch.float32), make(901, dtype=torch.float32))
         fusedops.gated_linear(x, *make(2, 132, 452, dtype=torch.float32).mT)
+        table = make(1, 513, 32, dtype=torch.float32)
+        ops._linear_rotary(x[None], make(904, 132, dtype=torch.float32), *[None] * 5, table, table, 11, 2)
+
+
+def adapters():
+    for rows, rank in [(3, 5), (11, 16)]:
+        own = {"adapter_a1": make(rank, 72, dtype=torch.float32), "adapter_b1": make(21, rank), "gain": make(72)}
+        ops._linear(make(rows, 72), make(21, 72), None, "silu", make(21, 72), **own)
+    for rows in (70, 2200) if _native.Card.of_device(0).arch == 90 else ():
+        x, weight, own = make(rows, 72), make(2056, 72), {"adapter_x1": make(rows, 5), "adapter_b1": make(2056, 5)}
+        ops._linear_forward(x, weight, None, "silu", weight, None, None, **own)
+        ops._sibling_linear(x, weight, None, weight, None, **own)
+        kept, turned = make(2, rows, 2056), make(72, 2056)
+        ops._linear_activation_backward(x, *kept, "silu", False, False, turned, x[:, :8], turned[:8])
 
 
 def main():
+    adapters()
     number_formats()
     experts()
     pages_and_other_heads()

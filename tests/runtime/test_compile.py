@@ -36,6 +36,7 @@ KERNELS = [
     "linear_hopper",
     "linear_float32_hopper",
     "linear_few_rows",
+    "linear_low_rank",
     "linear_few_rows_hopper",
     "linear_epilogue",
     "linear_widen",

@@ -143,11 +143,12 @@ def test_gradient_checkpointing(device, name, autocast, reentrant):
     assert_trains_like_eager(actual, model, inputs, autocast)
 
 
-@pytest.mark.parametrize(("targets", "activations"), [(["q_proj", "v_proj"], 2), ("all-linear", 0)])
-def test_lora(device, targets, activations):
+@pytest.mark.slow_unless("all-linear")
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
+def test_lora(device, targets):
     model, inputs = labelled("llama", device)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
-    check(model, inputs, counts("llama") | {"linear": activations})
+    check(model, inputs, counts("llama"))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -95,6 +95,25 @@ struct HopperLinearParams {
   LinearGroup group;
 };
 
+// With terms. Every tile takes as many steps: where a term is not for its columns, it starts past the end of the depth
+// and so loads zeros.
+struct HopperTermParams : HopperLinearParams {
+  static constexpr int kPastTheEnd = 1 << 30;
+
+  struct Maps {
+    TensorMap x, last_of_x, weight;
+  };
+
+  struct Span {
+    int depth, start, up_start;
+  };
+
+  Maps maps[kMaxTerms];  // of each sibling's term, or else of all the terms
+  Span spans[kMaxTerms];
+  int steps;  // that they add to a tile
+};
+static_assert(sizeof(HopperTermParams) <= 4096);
+
 struct Float32LinearParams {
   TensorMap x;
   LinearGroup group;

@@ -255,9 +255,10 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 4096, 768, Activation::kNone, false, false, false, 3);
   add(kFloat, 4096, 768, Activation::kSilu, true, true, false, 1, kNone, kFloat);
 
-  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone) {
-    const LinearProblem problem = {rows(narrow), rows(narrow), {},
-                                   false,        1024,         {rows(narrow), rows(narrow), {}, {}, count, 1024}};
+  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone,
+                                bool wide = false) {
+    const Rows matrix = rows(wide ? kFloat : narrow);
+    const LinearProblem problem = {matrix, matrix, {}, false, 1024, {matrix, matrix, {}, {}, count, 1024}};
     LinearGroup group = {{problem, problem, problem}, kMaxSiblings, rows(input_gain)};
     group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}};
     if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
@@ -270,6 +271,41 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add_rotating(64, 64, &card);
   add_rotating(16, 64, nullptr);
   add_rotating(1, 128, &card, narrow);
+  add_rotating(4096, 64, nullptr, kNone, true);
+}
+
+// Adapters, and the sums and the activation of a backward pass.
+void add_terms(Catalog& catalog, const Card& card, Dtype narrow) {
+  const auto group_of = [&](int count, int siblings, bool gated, Dtype low, bool transposed, Dtype kept = kNone) {
+    const Rows matrix = rows(narrow), up = rows(gated ? narrow : kNone);
+    const Activation activation = gated ? Activation::kSilu : Activation::kNone;
+    const LinearProblem problem = {matrix,     matrix, up,
+                                   transposed, 2048,   {matrix, {}, up, {}, count, 8192, activation, rows(kept)}};
+    LinearGroup group = {{problem, problem, problem}, siblings};
+    group.terms[0] = {rows(low), rows(low), 16};
+    group.term_count = low != kNone;
+    return group;
+  };
+  const auto add = [&](const LinearGroup& group) {
+    if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
+  };
+  for (const int count : {1, 100, 8192}) {
+    const Dtype low = count == 1 ? kFloat : narrow;
+    add(group_of(count, 1, true, low, false, count == 1 ? kNone : narrow));
+    add(group_of(count, 1, false, low, count > 1));
+    LinearGroup rotated = group_of(count, kMaxSiblings, false, low, false);
+    rotated.rotation = {64, count};
+    add(rotated);
+  }
+  for (const Dtype other : {narrow, kNone}) {
+    for (const int count : {100, 700, 8192}) {
+      LinearGroup group = group_of(count, 1, false, other, true);
+      group.backward = {rows(narrow), rows(other), rows(other), other == kNone ? Activation::kGelu : Activation::kSilu};
+      add(group);
+    }
+  }
+  catalog.push_back({low_rank_variant({rows(narrow), rows(narrow), 0.f, 0.f, 1, 2048, {{rows(kFloat)}}}), true});
+  catalog.push_back({low_rank_variant({rows(narrow), {}, 0.f, 0.f, 1, 7, {{rows(narrow)}}}), true});
 }
 
 void add_quantised(Catalog& catalog, const Card& card, Dtype narrow) {
@@ -353,6 +389,7 @@ std::vector<CatalogEntry> catalog(const Card& card) {
   add_row_backwards(entries, narrow);
   add_rotary(entries, narrow);
   add_linears(entries, card, narrow);
+  add_terms(entries, card, narrow);
   add_quantised(entries, card, narrow);
   add_experts(entries, card, narrow);
   return entries;

@@ -28,6 +28,14 @@ bool can_normalise(const LinearGroup& group, int depth, int bytes) {
          rows * depth * size_of(problem.x.dtype) <= bytes;
 }
 
+Dtype term_type(const LinearGroup& group) { return group.term_count > 0 ? group.terms[0].weight.dtype : Dtype::kNone; }
+
+bool suits_terms(const LinearGroup& group) {
+  return std::all_of(group.terms, group.terms + group.term_count, [&](const Term& term) {
+    return term.x.dtype == Dtype::kFloat32 && term.weight.dtype == term_type(group);
+  });
+}
+
 struct HopperTile {
   int rows, columns;  // the columns of a gated tile are half gate and half up
   int count, splits;
@@ -81,6 +89,7 @@ Variant hopper_variant(const LinearGroup& group, HopperTile tile) {
            {"kTransposed", problem.weight_transposed},
            {"kActivation", problem.epilogue.activation},
            {"kGated", problem.is_gated()},
+           {"kTermType", term_type(group)},
            {"kNormalises", normalises(group)},
            {"kRotaryDim", group.rotation.head_dim}}};
 }
@@ -95,6 +104,7 @@ Variant any_card_variant(const LinearGroup& group) {
            {"kRows", problem.epilogue.rows <= 8 ? 8 : 16},
            {"kActivation", problem.epilogue.activation},
            {"kGated", problem.is_gated()},
+           {"kTermType", term_type(group)},
            {"kNormalises", normalises(group)}}};
 }
 
@@ -113,8 +123,8 @@ void launch_hopper(const LinearGroup& group, const Stream& stream, const Stream:
 
 bool suits_few_rows(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  return !is_byte(problem.x.dtype) && !problem.epilogue.keeps() && problem.depth % kWidestRun == 0 &&
-         (suits_hopper(group, card) || suits_any_card(group, card));
+  return !is_byte(problem.x.dtype) && !problem.epilogue.keeps() && !group.backward.is_on() && suits_terms(group) &&
+         problem.depth % kWidestRun == 0 && (suits_hopper(group, card) || suits_any_card(group, card));
 }
 
 Variant few_rows_variant(const LinearGroup& group, const Card& card) {

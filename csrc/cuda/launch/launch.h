@@ -79,6 +79,9 @@ void epilogue(const EpilogueProblem& problem, const Stream& stream);
 Variant widen_variant(const WideningProblem& problem);
 void widen(const WideningProblem& problem, const Stream& stream);
 
+Variant low_rank_variant(const LowRankProblem& problem);
+void low_rank(const LowRankProblem& problem, const Stream& stream);
+
 struct CatalogEntry {
   Variant variant;
   bool hot;  // common models spend their time here, so it must not spill

@@ -25,16 +25,13 @@ constexpr Choice kTall = {{192, 128, true, 2}, 0.55f, 2.2f};  // for a gate, who
 constexpr Choice kShared = {{128, 256, false, 2}, 0.66f, 1.8f};
 constexpr Choice kPromoting = {{128, 128, false, 2}, 0.415f, 1.f};
 
-// In 16-bit elements.
-int depth_of(const LinearProblem& problem) { return problem.depth * size_of(problem.x.dtype) / 2; }
-
 bool rotates(const LinearGroup& group) { return group.rotation.head_dim > 0; }
 
 template <class Visit>
 void each_one_wave_tile(const LinearGroup& group, Visit visit) {
   const LinearProblem& problem = group.parts[0];
   const bool allows_any_width = !problem.is_gated() && !rotates(group), keeps = problem.epilogue.keeps();
-  if (allows_any_width && depth_of(problem) >= kMinSplitDepth) visit(kSplit);
+  if (allows_any_width && group.term_count == 0 && whole_depth(group) >= kMinSplitDepth) visit(kSplit);
   if (allows_any_width) visit(kTiny);
   visit(kSmall);
   if (!keeps) visit(kMedium);
@@ -50,6 +47,7 @@ void each_choice(const LinearGroup& group, Visit visit) {
   const LinearProblem& problem = group.parts[0];
   if (promotes(group)) return visit(kPromoting);
   visit(kSquare);
+  if (group.backward.is_on()) return visit(kWide);  // only ping-pong hides its long epilogue
   // The larger ping-pong tiles leave no registers for a residual or for rotary's tables.
   const bool has_room = !rotates(group) && problem.epilogue.residual.dtype == Dtype::kNone;
   if (has_room) visit(problem.is_gated() ? kTall : kWide);
@@ -62,11 +60,18 @@ float microseconds(const LinearGroup& group, const Choice& choice, const Card& c
   const Index waves = ceil_div<Index>(cluster_tiles(group, choice.tile), card.sms / choice.tile.cluster);
   const float work = problem.is_gated() ? 0.7f : problem.epilogue.activation == Activation::kNone ? 1.f : 1.6f;
   const float scaling = is_byte(problem.x.dtype) ? 0.5f : 0.f;
-  return waves * ceil_div(depth_of(problem), kBoxColumns) * choice.step +
+  return waves * ceil_div<Index>(whole_depth(group), kBoxColumns) * choice.step +
          (choice.tile.ping_pong ? 1 : waves) * (work + scaling) * choice.epilogue;
 }
 
 }  // namespace
+
+Index whole_depth(const LinearGroup& group) {
+  const LinearProblem& problem = group.parts[0];
+  Index depth = Index(problem.depth) * size_of(problem.x.dtype) / 2;
+  for (int i = 0; group.count == 1 && i < group.term_count; ++i) depth += group.terms[i].depth;
+  return depth;
+}
 
 Index cluster_tiles(const LinearGroup& group, LinearTile tile) {
   return ceil_div<Index>(group.parts[0].epilogue.rows, tile.rows * tile.cluster) * tiles_across(group, tile);

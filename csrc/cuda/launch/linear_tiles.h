@@ -1,6 +1,7 @@
 // The tiles of Hopper's linear kernel, and the choice among them.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "common/linear.h"
@@ -16,6 +17,14 @@ struct LinearTile {
 
   int blocks() const { return cluster * splits; }
 };
+
+template <class Test>
+bool all_parts(const LinearGroup& group, Test test) {
+  return std::all_of(group.parts, group.parts + group.count, test);
+}
+
+// That a tile sums over, with its terms. In 16-bit elements.
+Index whole_depth(const LinearGroup& group);
 
 // Whether FP8 sums leave the tensor cores after each step, to be added in fp32. That takes twice the registers.
 inline bool promotes(const LinearGroup& group) { return is_byte(group.parts[0].x.dtype) && !group.allows_fast_sums; }

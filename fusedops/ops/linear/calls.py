@@ -1,13 +1,13 @@
 """The products' forward ops."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops.ops.call import Call, Operand
-from fusedops.ops.library import TYPE_NUMBERS
+from fusedops.ops.library import TYPE_NUMBERS, native
 from fusedops.ops.rotary.calls import HeadNorms
 from fusedops.ops.traits import ROW_AXES, Lowering, PerToken, Way, along, lower_precision
 
@@ -35,6 +35,46 @@ class Quantised(Call):
         return None if self.x_scale is None else TYPE_NUMBERS[self.dtype]
 
 
+class Adapter(NamedTuple):
+    """Adds `scale * x @ a.T @ b.T` to a weight's product (LoRA). Its tensors may have any floating-point type."""
+
+    x: Operand | None = None  # if it is not the layer's. Without `a`, it is `scale * x @ a.T` already.
+    a: Operand | None = None
+    b: Operand | None = None
+    scale: float = 1.0
+
+    @staticmethod
+    def names(index: int) -> tuple[str, ...]:
+        return tuple(f"adapter_{field}{index}" for field in Adapter._fields)
+
+    def named(self, index: int) -> dict[str, Any]:
+        return dict(zip(self.names(index), self, strict=True))
+
+
+ADAPTERS = tuple(name for index in range(native.MAX_SIBLINGS) for name in Adapter.names(index))
+
+
+class Adapted(Call):
+    """An `Adapter` for each weight, in their order."""
+
+    adapter_x0: Operand | None = None
+    adapter_a0: Operand | None = None
+    adapter_b0: Operand | None = None
+    adapter_scale0: float = 1.0
+    adapter_x1: Operand | None = None
+    adapter_a1: Operand | None = None
+    adapter_b1: Operand | None = None
+    adapter_scale1: float = 1.0
+    adapter_x2: Operand | None = None
+    adapter_a2: Operand | None = None
+    adapter_b2: Operand | None = None
+    adapter_scale2: float = 1.0
+
+    def adapters(self) -> dict[int, Adapter]:
+        every = (Adapter(*(getattr(self, name) for name in Adapter.names(i))) for i in range(native.MAX_SIBLINGS))
+        return {index: adapter for index, adapter in enumerate(every) if adapter.b is not None}
+
+
 class InputNorm(Call):
     """With a gain, x is first RMS-normalised, and multiplied by `gain + gain_offset`."""
 
@@ -52,7 +92,7 @@ class OneLayer(Call):
         return empty_product(self.x, self.weight)
 
 
-class GatedLayer(OneLayer):
+class GatedLayer(OneLayer, Adapted):
     """activation(x @ weight.T + bias) * (x @ up_weight.T + up_bias) + residual"""
 
     activation: str = "none"
@@ -92,7 +132,7 @@ class LinearAddNormCall(LinearNormCall, op="_linear_add_norm"):
         return super().fake(), super().fake()
 
 
-class Siblings(Quantised):
+class Siblings(Quantised, Adapted):
     """Up to three layers on one input. An absent layer's result is empty."""
 
     x: Operand

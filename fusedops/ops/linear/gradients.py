@@ -1,41 +1,42 @@
-"""The gradients of the products. The activation's is our kernel, and the products themselves are the library's."""
+"""The gradients of the products."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fusedops.ops.call import C
 from fusedops.ops.gradient import Gradient, Tensors
-from fusedops.ops.library import native
-from fusedops.ops.linear.calls import SIBLING_LAYERS, LinearCall, MatmulCall, SiblingLinearCall
+from fusedops.ops.library import native, type_number
+from fusedops.ops.linear.adapters import AdapterGradients
+from fusedops.ops.linear.calls import (
+    ADAPTERS,
+    SIBLING_LAYERS,
+    LinearCall,
+    LinearRotaryCall,
+    MatmulCall,
+    SiblingLinearCall,
+    Siblings,
+)
+from fusedops.ops.linear.matrices import addressable, as_matrix
 from fusedops.ops.linear.training_calls import (
     ActivationBackwardCall,
     InputGradientCall,
     LinearForwardCall,
     LinearGradientsCall,
 )
-
-
-def addressable(x: Tensor) -> Tensor:
-    """A copy, if the rows lie too far apart for the library's products."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    is_far = isinstance(span, int) and span * x.itemsize >= native.LIBRARY_REACH_BYTES and span > x.numel()
-    return x.clone() if is_far else x
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return addressable(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+from fusedops.ops.rotary.calls import RotaryCall
 
 
 def _input_gradient(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """The sum of `dy @ weight` over the terms."""
+    """The sum of `dy @ weight` over the terms. It has the first dy's leading axes."""
     named: dict[str, Tensor] = {}
     for index, (dy, weight) in enumerate(terms):
         named |= {f"dy{index}": as_matrix(dy), f"weight{index}": addressable(weight)}
     dx = torch.mm(*named.values()) if len(terms) == 1 else InputGradientCall(**named).run()
-    return dx.view(*dy.shape[:-1], dx.shape[1])
+    return dx.view(*terms[0][0].shape[:-1], dx.shape[1])
 
 
 def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -58,11 +59,42 @@ def _layer_gradients(dy: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_wei
     )
 
 
-class LinearGradient(Gradient[LinearCall], of=[LinearCall]):
-    """x is saved only for a weight's gradient."""
+class _LayersGradient(Gradient[C]):
+    """Of layers that read one x, which is saved only for the gradient of a weight or an adapter."""
 
-    understands = ("x", "weight", "bias", "activation", "up_weight", "up_bias", "residual")
+    layers: ClassVar[Sequence[tuple[str, str]]]  # the names of each weight and its bias
     takes_absent_gradients = True
+
+    def start(self, call: Any) -> tuple[Any, dict[str, Any]]:
+        """The call to run, and the tensors to save."""
+        self.adapters = AdapterGradients(self.needs)
+        weights = {name: getattr(call, name) for name, _ in self.layers}
+        saved = {"x": call.x if self.needs & weights.keys() else None, **weights}
+        call, more = self.adapters.forward(call)
+        return call, saved | more
+
+    def through_products(self, saved: Tensors, dys: Sequence[Tensor | None], sums_biases: bool = True) -> Tensors:
+        found: dict[str, Any] = dict.fromkeys(self.needs & {"x", *ADAPTERS, *chain(*self.layers)})
+        used = {
+            index: dy for index, dy in enumerate(dys) if dy is not None and saved[self.layers[index][0]] is not None
+        }
+        terms = [(dy, saved[self.layers[index][0]]) for index, dy in used.items()]
+        terms += self.adapters.backward(saved, used, found)
+        if "x" in self.needs and len(terms) > 1:
+            found["x"] = _input_gradient(terms)
+        for index, dy in used.items():
+            (weight, bias), for_x = self.layers[index], "x" in self.needs and len(terms) == 1
+            dx, found[weight], found[bias] = _layer_gradients(
+                dy, saved["x"], saved[weight], for_x, weight in self.needs, sums_biases and bias in self.needs
+            )
+            if for_x:
+                found["x"] = dx
+        return found
+
+
+class LinearGradient(_LayersGradient[LinearCall], of=[LinearCall]):
+    layers = (("weight", "bias"), ("up_weight", "up_bias"))
+    understands = ("x", *chain(*layers), "activation", "residual", *ADAPTERS)
 
     @classmethod
     def apply(cls, call: LinearCall) -> Tensor:
@@ -70,65 +102,66 @@ class LinearGradient(Gradient[LinearCall], of=[LinearCall]):
         return super().apply(call)[0]
 
     def forward(self, call: LinearCall) -> tuple[Any, Tensors]:
+        call, saved = self.start(call)
         if self.needs - {"residual"} and (call.activation != "none" or call.up_weight is not None):
             y, before, up = call.to(LinearForwardCall).run()
         else:
             y, before, up = call.run(), None, None
         up = None if call.up_weight is None else up
-        x = call.x if self.needs & {"weight", "up_weight"} else None
-        return (y, before, up), {"x": x, "weight": call.weight, "up_weight": call.up_weight, "before": before, "up": up}
+        return (y, before, up), saved | {"before": before, "up": up}
 
     def backward(self, call: LinearCall, saved: Tensors, *gradients: Any) -> Tensors:
         if (dy := gradients[0]) is None:
             return dict.fromkeys(self.needs)
-        x, weight, up_weight = saved["x"], saved["weight"], saved["up_weight"]
-        for_x, for_weight, for_bias = (name in self.needs for name in ("x", "weight", "bias"))
         if saved["before"] is None:
-            dx, d_weight, d_bias = _layer_gradients(dy, x, weight, for_x, for_weight, for_bias)
-            return {"x": dx, "weight": d_weight, "bias": d_bias, "residual": dy}
+            return {**self.through_products(saved, [dy]), "residual": dy}
         d_before, d_up, d_bias, d_up_bias = ActivationBackwardCall(
             dy=dy,
             before=saved["before"],
             up=saved["up"],
             activation=call.activation,
-            for_bias=for_bias,
+            for_bias="bias" in self.needs,
             for_up_bias="up_bias" in self.needs,
         ).run()
-        if up_weight is None:
-            dx, d_weight, _ = _layer_gradients(d_before, x, weight, for_x, for_weight, for_bias=False)
-            return {"x": dx, "weight": d_weight, "bias": d_bias, "residual": dy}
-        return {
-            "x": _input_gradient([(d_before, weight), (d_up, up_weight)]) if for_x else None,
-            "weight": _weight_gradient(d_before, x, weight) if for_weight else None,
-            "bias": d_bias,
-            "up_weight": _weight_gradient(d_up, x, up_weight) if "up_weight" in self.needs else None,
-            "up_bias": d_up_bias,
-            "residual": dy,
-        }
+        found = self.through_products(saved, [d_before, d_up], sums_biases=False)
+        return {**found, "bias": d_bias, "up_bias": d_up_bias, "residual": dy}
 
 
-class SiblingsGradient(Gradient[SiblingLinearCall], of=[SiblingLinearCall]):
-    understands = ("x", *SIBLING_LAYERS)
-    takes_absent_gradients = True
+class SiblingsGradient(_LayersGradient[Siblings], of=[SiblingLinearCall]):
+    layers = tuple(zip(SIBLING_LAYERS[::2], SIBLING_LAYERS[1::2], strict=True))
+    understands: ClassVar[tuple[str, ...]] = ("x", *SIBLING_LAYERS, *ADAPTERS)
 
-    def forward(self, call: SiblingLinearCall) -> tuple[Any, Tensors]:
-        weights = {"weight0": call.weight0, "weight1": call.weight1, "weight2": call.weight2}
-        return call.run(), {"x": call.x if self.needs & weights.keys() else None, **weights}
+    def forward(self, call: Any) -> tuple[Any, Tensors]:
+        call, saved = self.start(call)
+        return call.run(), saved
 
-    def backward(self, call: SiblingLinearCall, saved: Tensors, *gradients: Any) -> Tensors:
-        used = {
-            index: (dy, weight)
-            for index, (dy, (weight, _)) in enumerate(zip(gradients, call.layers(), strict=True))
-            if dy is not None and weight is not None
-        }
-        found: dict[str, Any] = dict.fromkeys(self.understands)
-        found["x"] = _input_gradient(list(used.values())) if "x" in self.needs and used else None
-        for index, (dy, weight) in used.items():
-            weight_name, bias_name = f"weight{index}", f"bias{index}"
-            _, found[weight_name], found[bias_name] = _layer_gradients(
-                dy, call.x, weight, False, weight_name in self.needs, bias_name in self.needs
-            )
-        return found
+    def backward(self, call: Any, saved: Tensors, *gradients: Any) -> Tensors:
+        return self.through_products(saved, gradients)
+
+
+class LinearRotaryGradient(SiblingsGradient, of=[LinearRotaryCall]):
+    """For q and k from weights of their own, and tables that are not learned."""
+
+    understands = (*SiblingsGradient.understands, "cos", "sin", "q_heads", "k_heads")
+    takes_absent_gradients = False
+
+    def forward(self, call: Any) -> tuple[Any, Tensors]:
+        if call.weight1 is None:
+            raise NotImplementedError("_linear_rotary has no gradient without a weight1")
+        results, saved = super().forward(call)
+        return results, {**saved, "cos": call.cos, "sin": call.sin}
+
+    def backward(self, call: Any, saved: Tensors, *gradients: Any) -> Tensors:
+        (dq, dk, dv), dtype = gradients, type_number(gradients[0].dtype)
+        dq, dk = RotaryCall(
+            q=dq.unflatten(2, (call.q_heads, -1)),
+            k=dk.unflatten(2, (call.k_heads, -1)),
+            cos=call.cos.unsqueeze(2),
+            sin=-call.sin.unsqueeze(2),
+            q_dtype=dtype,
+            k_dtype=dtype,
+        ).run()
+        return self.through_products(saved, [dq.flatten(2), dk.flatten(2), dv])
 
 
 class MatmulGradient(Gradient[MatmulCall], of=[MatmulCall]):

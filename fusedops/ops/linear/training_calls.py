@@ -34,7 +34,7 @@ class LinearGradientsCall(Call, op="_linear_gradients"):
 
 
 class InputGradientCall(Call, op="_linear_backward"):
-    """dy0 @ weight0 + dy1 @ weight1 + dy2 @ weight2"""
+    """dy0 @ weight0 + dy1 @ weight1 + ..."""
 
     dy0: Operand
     weight0: Operand
@@ -42,6 +42,8 @@ class InputGradientCall(Call, op="_linear_backward"):
     weight1: Operand
     dy2: Operand | None = None
     weight2: Operand | None = None
+    dy3: Operand | None = None
+    weight3: Operand | None = None
 
     lowering = Lowering.ANY_STRIDES
 
@@ -50,7 +52,10 @@ class InputGradientCall(Call, op="_linear_backward"):
 
 
 class ActivationBackwardCall(Call, op="_linear_activation_backward"):
-    """Gives the gradients of `before` and `up`, and of their biases as asked."""
+    """Gives the gradients of `before` and `up`, and of their biases as asked.
+
+    With a weight, the result's gradient is the matrix `dy @ weight + dy1 @ weight1`.
+    """
 
     dy: Operand
     before: Operand
@@ -58,10 +63,13 @@ class ActivationBackwardCall(Call, op="_linear_activation_backward"):
     activation: str
     for_bias: bool = False
     for_up_bias: bool = False
+    weight: Operand | None = None
+    dy1: Operand | None = None
+    weight1: Operand | None = None
 
     lowering = Lowering.ANY_STRIDES
 
     def fake(self) -> tuple[Tensor, ...]:
-        dy = self.dy
-        sums = (dy.new_empty(dy.shape[-1] if wanted else 0) for wanted in (self.for_bias, self.for_up_bias))
-        return dy.new_empty(dy.shape), dy.new_empty(0 if self.up is None else dy.shape), *sums
+        empty, shape = self.before.new_empty, self.before.shape
+        sums = (empty(shape[-1] if wanted else 0) for wanted in (self.for_bias, self.for_up_bias))
+        return empty(shape), empty(0 if self.up is None else shape), *sums

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.ops.library import TYPE_NUMBERS, library
-from fusedops.ops.linear.gradients import addressable
+from fusedops.ops.linear.matrices import addressable
 from fusedops.ops.loss.calls import ChunkedLossCall, LossLayer, RowLossCall
 from fusedops.ops.registration import require_one_device
 

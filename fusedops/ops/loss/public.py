@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusedops.ops.library import library
-from fusedops.ops.linear.gradients import as_matrix
+from fusedops.ops.linear.matrices import as_matrix
 from fusedops.ops.loss.calls import ChunkedLossCall, LossLayer
 from fusedops.ops.loss.chunks import check, require
 from fusedops.ops.loss.gradients import LinearLossGradient

@@ -124,7 +124,8 @@ class DecodeProducts {
   uint4 q_[kKeyRuns], v_[kLaneKeys][kValueRuns];
 };
 
-// fp32 uses no tensor cores. Each lane takes its own channels of every key.
+// fp32 uses no tensor cores. Each lane takes its own channels of every key. Scores are summed in fp64, since with few
+// keys a score's rounding shows whole in the log-sum-exp.
 template <>
 class DecodeProducts<Dtype::kFloat32> {
  public:
@@ -139,10 +140,10 @@ class DecodeProducts<Dtype::kFloat32> {
     for (int own = 0; own < kLaneKeys; ++own) {
 #pragma unroll 2
       for (int owner = 0; owner < kQuad; ++owner) {
-        float sums[4] = {};
+        double sums[2] = {};
         each_channel<kLaneKeyChannels>(keys, key_of(owner, own), from(owner, read) >> own & 1,
-                                       [&](int i, float value) { sums[i % 4] = fmaf(q_[i], value, sums[i % 4]); });
-        const float sum = lane_sum<kQuad>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+                                       [&](int i, float value) { sums[i % 2] += double(q_[i]) * value; });
+        const float sum = lane_sum<kQuad>(sums[0] + sums[1]);
         if (owner == lane_in_quad()) scores[own] = sum;
       }
     }

@@ -49,6 +49,21 @@ FUSEDOPS_INLINE float activate(float x) {
   }
 }
 
+// From the sigmoid and one minus it, the smaller of which would lose its digits as a difference.
+template <Activation kActivation, Dtype kType>
+struct Sigmoid {
+  FUSEDOPS_INLINE explicit Sigmoid(float x) {
+    constexpr bool kWide = kType == Dtype::kFloat32;
+    const float exponent = fabsf(x) * sigmoid_slope<kActivation>(x, kWide ? -1.f : -kLog2E);
+    const float decay = kWide ? expf(exponent) : fast_exp2(exponent);
+    const float large = kWide ? 1.f / (1.f + decay) : fast_reciprocal(1.f + decay), small = decay * large;
+    value = x > 0.f ? large : small;
+    derivative = large * small;
+  }
+
+  float value, derivative;
+};
+
 // dy times the activation's derivative at x.
 template <Activation kActivation, Dtype kType>
 FUSEDOPS_INLINE float through_activation(float dy, float x) {
@@ -61,12 +76,8 @@ FUSEDOPS_INLINE float through_activation(float dy, float x) {
     const float bell = kWide ? expf(-0.5f * x * x) : fast_exp2(-0.5f * kLog2E * x * x);
     return dy * fmaf(x * kNormalPeak, bell, normal_share<kType>(x));
   } else {
-    // The sigmoid and one minus it, the smaller of which would lose its digits as a difference.
-    const float exponent = fabsf(x) * sigmoid_slope<kActivation>(x, kWide ? -1.f : -kLog2E);
-    const float decay = kWide ? expf(exponent) : fast_exp2(exponent);
-    const float large = kWide ? 1.f / (1.f + decay) : fast_reciprocal(1.f + decay), small = decay * large;
-    return dy *
-           fmaf(large * small * x, sigmoid_slope<kActivation>(x, 1.f, 3 * kGeluTanhCubic), x > 0.f ? large : small);
+    const Sigmoid<kActivation, kType> sigmoid(x);
+    return dy * fmaf(sigmoid.derivative * x, sigmoid_slope<kActivation>(x, 1.f, 3 * kGeluTanhCubic), sigmoid.value);
   }
 }
 

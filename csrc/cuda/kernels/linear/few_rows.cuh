@@ -8,6 +8,7 @@
 
 #include "linear/activation.cuh"
 #include "linear/input_norm.cuh"
+#include "linear/row_terms.cuh"
 #include "linear/scales.cuh"
 #include "ptx/bytes.cuh"
 #include "ptx/launch.cuh"
@@ -126,7 +127,8 @@ class Result {
   static_assert(Config::kThreads >= Config::kRows * kColumns);
 
   // Called before the tile's last products, which hide these loads.
-  FUSEDOPS_INLINE Result(const LinearGroup& group, LinearGroup::Tile tile) : part_(group.parts[tile.part]) {
+  FUSEDOPS_INLINE Result(const LinearGroup& group, LinearGroup::Tile tile, bool is_last)
+      : part_(group.parts[tile.part]) {
     const EpilogueProblem& after = part_.epilogue;
     const int row = threadIdx.x / kColumns, column = tile.column + threadIdx.x % kColumns;
     if (row >= after.rows || column >= after.columns) return;
@@ -135,6 +137,9 @@ class Result {
     if (after.residual.data) residual_ = row_of(after.residual, row)[column];
 #pragma unroll
     for (int matrix = 0; kWidens && matrix < kMatrices; ++matrix) scales_[matrix] = {scales_of(matrix), column};
+#pragma unroll
+    for (int matrix = 0; is_last && matrix < kMatrices; ++matrix)
+      add_terms<1>(terms_ + matrix, group, tile.part + matrix, row, column);
   }
 
   // Adds up the warps' shares, and clears them.
@@ -156,6 +161,8 @@ class Result {
 #pragma unroll
       for (int matrix = 0; kWidens && matrix < kMatrices; ++matrix)
         totals[matrix] *= scales_[matrix].value(scales_of(matrix));
+#pragma unroll
+      for (int matrix = 0; kHasTerms && matrix < kMatrices; ++matrix) totals[matrix] += terms_[matrix];
       float y = activate<Config::kActivation, Config::kType>(totals[0] + to_float<Config::kType>(bias_));
       if constexpr (Config::kGated) y *= totals[kMatrices - 1];
       *y_ = from_float<Config::kType>(y + to_float<Config::kType>(residual_));
@@ -168,6 +175,7 @@ class Result {
 
   const LinearProblem& part_;
   ArrivingScale scales_[kMatrices];
+  float terms_[kMatrices] = {};
   Scalar* y_ = nullptr;
   Scalar bias_ = 0, residual_ = 0;
 };
@@ -185,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 2)
   round.load(inputs, x);
   Sums sums = {};
   while (round.exists()) {
-    const Result result(group, round.tile());
+    const Result result(group, round.tile(), round.ends_its_tile());
     multiply(sums, weights, inputs);
     const bool ends = round.ends_its_tile();
     round.advance();

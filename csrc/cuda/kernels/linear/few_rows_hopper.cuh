@@ -1,6 +1,6 @@
 // Linear for up to 64 rows on Hopper, at the speed at which the weights arrive. The weights are wgmma's A operand, and
-// x is B. A cluster makes one tile of columns, and its blocks split the depth. Weights in 8 bits are widened on
-// their way to the tensor cores, through registers.
+// x is B. A cluster makes one tile of columns, and its blocks split the depth. Weights in 8 bits are widened in
+// registers, and go to mma.sync.
 //
 // A block takes under half of an SM, so the next launch fits beside it. Where the weights are settled, that launch
 // fills its stages with them while this one still runs, and memory stays busy from one kernel into the next.
@@ -10,6 +10,7 @@
 #include "ptx/bytes.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/launch.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tiles/fragment.cuh"
@@ -22,6 +23,7 @@ using Params = HopperFewRowsParams;
 
 constexpr int kConsumerWarps = kWarpgroupSize / kWarpSize, kConsumerBarrier = 1;
 constexpr int kBoxes = Config::kTileN / kWgmmaRows, kBoxBytes = kWgmmaRows * kBoxRowBytes;
+constexpr bool kWidens = is_byte(Config::kStored);
 constexpr int kStepDepth = kBoxRowBytes / size_of(Config::kStored);
 constexpr int kXBoxes = Config::kNormalises ? 0 : kStepDepth / kBoxColumns, kXBoxBytes = Config::kRows * kBoxRowBytes;
 
@@ -121,52 +123,65 @@ FUSEDOPS_INLINE void normalise(const LinearGroup& group, Shared& shared, const W
 
 using Sums = Fragment<Config::kRows>[kBoxes];
 
-// wgmma's B operand, at a depth within a step.
-FUSEDOPS_INLINE u64 describe_x(const Shared& shared, Descriptor stage, int step, int depth, int rows) {
-  if constexpr (Config::kNormalises)
-    return describe_runs(shared_address(shared.normalised + (step * kStepDepth + depth) / kRun * rows),
-                         rows * sizeof(Run));
-  return stage.at(kBoxes * kBoxBytes + depth / kBoxColumns * kXBoxBytes + depth % kBoxColumns * sizeof(Scalar));
+FUSEDOPS_INLINE u32 normalised_run(const Shared& shared, int step, int depth, int rows) {
+  return shared_address(shared.normalised + (step * kStepDepth + depth) / kRun * rows);
 }
 
-// Each of these starts one step's products, and returns once those of the step before have ended.
-template <class DescribeX>
-FUSEDOPS_INLINE void multiply_in_place(Sums& sums, Descriptor stage, DescribeX x) {
+// Starts one step's products, and returns once those of the step before have ended.
+FUSEDOPS_INLINE void multiply_in_place(Sums& sums, const Shared& shared, Descriptor stage, int step, int rows) {
   wgmma_begin();
 #pragma unroll
   for (int depth = 0; depth < kStepDepth; depth += kWgmmaDepth) {
+    const u64 x = Config::kNormalises ? describe_runs(normalised_run(shared, step, depth, rows), rows * sizeof(Run))
+                                      : stage.at(kBoxes * kBoxBytes + depth * sizeof(Scalar));
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int within = depth * (Config::kTransposed ? kBoxRowBytes : sizeof(Scalar));
-      wgmma<Config::kType, false, Config::kTransposed>(sums[box], stage.at(box * kBoxBytes + within), x(depth), true);
+      wgmma<Config::kType, false, Config::kTransposed>(sums[box], stage.at(box * kBoxBytes + within), x, true);
     }
   }
   wgmma_commit();
   wgmma_wait<1>();
 }
 
-// A part of a box is widened while the tensor cores read the part before it.
-template <class DescribeX>
-FUSEDOPS_INLINE void widen_and_multiply(Sums& sums, u32 stage, DescribeX x) {
-  constexpr int kParts = Config::kRows * kBoxes > 64 ? 4 : 2, kProducts = kStepDepth / kWgmmaDepth / kParts;
-  const SwizzledTile<kWgmmaRows, kBoxRowBytes> weights = {stage + 2 * lane_in_quad()};
-  const int row = threadIdx.x / kWarpSize * kFragmentRows + lane_row();
+// ldmatrix gives a lane four adjacent weights of each 16, and the lane reads the same four of x. That is not the
+// instruction's order of the depth, which a sum does not mind, but it rules out wgmma.
+FUSEDOPS_INLINE void widen_and_multiply(Sums& sums, const Shared& shared, u32 stage, int step, int rows) {
+  constexpr int kRowGroups = Config::kRows / 8, kProducts = kStepDepth / kWgmmaDepth;
+  const int run = lane_in_quad() / 2, half = lane_in_quad() % 2 * sizeof(uint2);
+  const SwizzledTile<kWgmmaRows, kBoxRowBytes> weights = {stage}, x_boxes = {stage + kBoxes * kBoxBytes + half};
+  const auto x_at = [&](int product, int group) {
+    const int depth = product * kWgmmaDepth;
+    if constexpr (Config::kNormalises)
+      return normalised_run(shared, step, depth, rows) + u32((run * rows + lane_row()) * sizeof(Run)) + half;
+    return x_boxes.address(lane_row(), run, depth / kBoxColumns * Config::kRows + 8 * group,
+                           depth % kBoxColumns / kRun);
+  };
+  const int row = threadIdx.x / kWarpSize * kFragmentRows + lane_index() % kFragmentRows;
+  u32 bytes[kBoxes][kProducts / 2][4];
 #pragma unroll
-  for (int part = 0; part < kBoxes * kParts; ++part) {
-    const int box = part / kParts, first = part % kParts * kProducts;
-    u32 a[4 * kProducts];
+  for (int i = 0; i < kBoxes * kProducts / 2; ++i) {
+    const int box = i % kBoxes, two = i / kBoxes;
+    load_matrices(bytes[box][two], weights.address(row, lane_index() / kFragmentRows, box * kWgmmaRows, 2 * two));
+  }
+  uint2 x[kProducts];
 #pragma unroll
-    for (int i = 0; i < 4 * kProducts; ++i)
-      a[i] = load_shared_half(weights.address(row, 0, box * kWgmmaRows + i % 2 * 8, first + i / 4) + i / 2 % 2 * 8);
+  for (int product = 0; kRowGroups == 1 && product < kProducts; ++product)
+    x[product] = load_shared_pair(x_at(product, 0));
 #pragma unroll
-    for (u32& pair : a) pair = widen_pair<Config::kType, Config::kStored>(pair);
-    pin(a);
-    wgmma_begin();
+  for (int product = 0; product < kProducts; ++product) {
+    u32 a[kBoxes][4];
 #pragma unroll
-    for (int i = 0; i < kProducts; ++i)
-      wgmma<Config::kType, false>(sums[box], a + 4 * i, x((first + i) * kWgmmaDepth), true);
-    wgmma_commit();
-    wgmma_wait<1>();
+    for (int i = 0; i < 4 * kBoxes; ++i) {
+      const u32 word = bytes[i / 4][product / 2][product % 2 * 2 + i % 2];
+      a[i / 4][i % 4] = widen_pair<Config::kType, Config::kStored>(word, i % 4 / 2 * 2);
+    }
+#pragma unroll
+    for (int group = 0; group < kRowGroups; ++group) {
+      const uint2 b = kRowGroups == 1 ? x[product] : load_shared_pair(x_at(product, group));
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) mma<Config::kType>(sums[box] + 4 * group, a[box], b.x, b.y);
+    }
   }
 }
 
@@ -177,15 +192,15 @@ FUSEDOPS_INLINE void multiply(Sums& sums, Shared& shared, const Work& work, int 
   for (int step = 0; step < work.steps; ++step, previous = at, at.advance()) {
     shared.pipeline.wait_until_full(at);
     const u32 stage = shared_address(shared.stages[at.stage()]);
-    const auto x = [&](int depth) { return describe_x(shared, Descriptor(stage), step, depth, rows); };
-    if constexpr (is_byte(Config::kStored)) {
-      widen_and_multiply(sums, stage, x);
+    if constexpr (kWidens) {
+      widen_and_multiply(sums, shared, stage, step, rows);
+      shared.pipeline.release_by_lane(at);
     } else {
-      multiply_in_place(sums, Descriptor(stage), x);
+      multiply_in_place(sums, shared, Descriptor(stage), step, rows);
+      if (step > 0) shared.pipeline.release(previous);
     }
-    if (step > 0) shared.pipeline.release(previous);
   }
-  wgmma_wait<0>();
+  if constexpr (!kWidens) wgmma_wait<0>();
 #pragma unroll
   for (auto& box : sums) pin(box);
 }
@@ -213,7 +228,7 @@ FUSEDOPS_INLINE void gather(float (&totals)[kLaneSums], const Shared& shared, in
   }
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, kWidens&& Config::kRows > 16 ? 2 : 3)
     fusedops_linear_few_rows_hopper(const __grid_constant__ Params params) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const LinearGroup& group = params.group;
@@ -223,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
 
   Producer producer(params, shared, work);
   if (produces()) {
-    shared.pipeline.init(kConsumerWarps);
+    shared.pipeline.init(kWidens ? kWarpgroupSize : kConsumerWarps);
     fence_barrier_init();
     if constexpr (!Config::kNormalises) prefetch_map(params.x);
     if (group.has_settled_weights) producer.fill_stages_with_weights();
@@ -232,6 +247,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 3)
     constexpr int kLine = 128 / sizeof(Scalar);
     for (int depth = threadIdx.x * kLine; depth < group.parts[0].depth; depth += Config::kThreads * kLine)
       prefetch_to_l2(row_of(group.gain, 0) + depth);
+  }
+  if (threadIdx.x < Config::kTileN) {
+    prefetch_terms(group, work.tile.part + threadIdx.x / kOutputColumns,
+                   work.tile.column + threadIdx.x % kOutputColumns);
   }
   __syncthreads();
   if (params.splits > 1) announce_start();

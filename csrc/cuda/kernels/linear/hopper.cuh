@@ -7,10 +7,13 @@
 //
 // Where there are too few tiles to fill the card, the blocks of a cluster split one tile's depth instead.
 //
+// Terms, such as an adapter's second product, are further steps of a tile, which only the producer can tell apart.
+//
 // With FP8 operands a step covers as many bytes, so depths here count in 16 bits either way.
 #pragma once
 
 #include "linear/activation.cuh"
+#include "linear/box_backward.cuh"
 #include "linear/depth_split.cuh"
 #include "linear/fragment_scales.cuh"
 #include "linear/rotation.cuh"
@@ -24,12 +27,20 @@
 
 namespace fusedops {
 
-using Params = HopperLinearParams;
+template <bool kTerms>
+struct ParamsFor {
+  using Type = HopperLinearParams;
+};
+template <>
+struct ParamsFor<true> {
+  using Type = HopperTermParams;
+};
+using Params = ParamsFor<Config::kTerms>::Type;
 
 constexpr int kConsumers = 2;
 constexpr int kWarpgroupWarps = kWarpgroupSize / kWarpSize, kConsumerWarps = kConsumers * kWarpgroupWarps;
 constexpr int kCluster = Config::kCluster, kSplits = Config::kSplits, kClusterBlocks = kCluster * kSplits;
-static_assert(kCluster == 1 || kSplits == 1);
+static_assert(kSplits == 1 || (kCluster == 1 && !Config::kTerms));
 constexpr int kSharers = Config::kPingPong ? 1 : kConsumers;  // consumers on one tile
 constexpr int kRowBlocks = Config::kTileM / kSharers / kWgmmaRows;
 constexpr int kTileDepth = kBoxColumns;
@@ -67,14 +78,21 @@ FUSEDOPS_INLINE int rows_in(const Params& params, TileOrder::Origin origin) {
   return clamped(int(params.group.parts[0].epilogue.rows) - origin.row, 0, Config::kTileM);
 }
 
-FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
-                                  int depth) {
+// Where one step's boxes of a weight start.
+struct Source {
+  const TensorMap& map;
+  int depth;
+};
+
+FUSEDOPS_INLINE void load_weights_from(const Params& params, Shared& shared, Cursor<kStages> at,
+                                       TileOrder::Origin origin, Source weight, Source up_weight) {
   Barrier& done = shared.pipeline.expect(at, sizeof(Stage::weights) + rows_in(params, origin) * kBoxRowBytes);
 #pragma unroll
   for (int own = 0; own < kWeightBoxes * kSlices / kCluster; ++own) {
     const int box = kSlices > 1 ? own : TileOrder::rank() * (kWeightBoxes / kCluster) + own;
     const int offset = box * Params::kWeightBoxRows, within = kSlices > 1 ? TileOrder::rank() * kSliceRows : 0;
-    const TensorMap& map = offset < kOutputColumns ? params.weights[origin.part] : params.up_weight;
+    const TensorMap& map = offset < kOutputColumns ? weight.map : up_weight.map;
+    const int depth = offset < kOutputColumns ? weight.depth : up_weight.depth;
     const int column = origin.column + offset % kOutputColumns;
     const int fast = Config::kTransposed ? column : depth, slow = (Config::kTransposed ? depth : column) + within;
     const u32 destination = shared_address(shared.stages[at.stage()].weights) + (offset + within) * kBoxRowBytes;
@@ -86,12 +104,48 @@ FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<k
   }
 }
 
-FUSEDOPS_INLINE void load_x(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
-                            int depth) {
+template <class Maps>
+FUSEDOPS_INLINE void load_x_from(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
+                                 const Maps& maps, int depth) {
   const int rows = rows_in(params, origin);
   if (rows == 0) return;
-  tma_load(shared_address(shared.stages[at.stage()].x), rows < Config::kTileM ? params.last_of_x : params.x,
+  tma_load(shared_address(shared.stages[at.stage()].x), rows < Config::kTileM ? maps.last_of_x : maps.x,
            shared.pipeline.full(at), depth, origin.row);
+}
+
+FUSEDOPS_INLINE void load_weights(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
+                                  int depth) {
+  load_weights_from(params, shared, at, origin, {params.weights[origin.part], depth}, {params.up_weight, depth});
+}
+
+FUSEDOPS_INLINE void load_x(const Params& params, Shared& shared, Cursor<kStages> at, TileOrder::Origin origin,
+                            int depth) {
+  load_x_from(params, shared, at, origin, params, depth);
+}
+
+template <class WithTerms>
+FUSEDOPS_INLINE void load_terms(const WithTerms& params, Shared& shared, Cursor<kStages>& at,
+                                TileOrder::Origin origin) {
+  const int end = Config::kSiblings ? origin.part + 1 : params.group.term_count;
+#pragma unroll 1
+  for (int term = origin.part; term < end; ++term) {
+    const auto& span = params.spans[term];
+    const auto& maps = params.maps[term];
+#pragma unroll 1
+    for (int depth = 0; depth < span.depth; depth += kTileDepth, at.advance()) {
+      shared.pipeline.wait_until_empty(at);
+      if (!elect_one()) continue;
+      load_weights_from(params, shared, at, origin, {maps.weight, span.start + depth},
+                        {maps.weight, span.up_start + depth});
+      load_x_from(params, shared, at, origin, maps, min(span.start, span.up_start) + depth);
+    }
+  }
+}
+
+template <class AnyParams>
+FUSEDOPS_INLINE int term_steps(const AnyParams& params) {
+  if constexpr (Config::kTerms) return params.steps;
+  return 0;
 }
 
 FUSEDOPS_INLINE int depth_of(const Params& params) { return params.group.parts[0].depth / (Config::kFloat8 ? 2 : 1); }
@@ -128,7 +182,8 @@ FUSEDOPS_INLINE void prefetch_bias(const Params& params) {
     prefetch_to_l2(static_cast<const Element<Config::kType>*>(after.bias.data) + origin.column + offset);
 }
 
-FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
+template <class AnyParams>
+FUSEDOPS_INLINE void produce(const AnyParams& params, Shared& shared) {
   const TileOrder order(params.group);
   Cursor<kStages> at = {early_steps(params)};
   const Split::Steps steps = steps_of(params);
@@ -143,6 +198,7 @@ FUSEDOPS_INLINE void produce(const Params& params, Shared& shared) {
         load_x(params, shared, at, origin, depth);
       }
     }
+    if constexpr (Config::kTerms) load_terms(params, shared, at, origin);
   }
 }
 
@@ -153,7 +209,7 @@ class Consumer {
 
   FUSEDOPS_INLINE void run() {
     const TileOrder order(params_.group);
-    const int steps = steps_of(params_).count;
+    const int steps = steps_of(params_).count + term_steps(params_);
     const int lead = Config::kPingPong ? index_ : 0, tiles_a_round = kConsumers / kSharers;
     Turns<kConsumers> turns(Config::kPingPong ? index_ : 0);
     at_.skip(lead * steps);
@@ -181,6 +237,9 @@ class Consumer {
         turns.pass();
         at_.skip(steps);
       }
+#pragma unroll
+      for (int block = 0; Config::kBackward && block < kRowBlocks; ++block)
+        BoxBackward::prefetch<kOutputColumns>(params_.group, first_row + block * kWgmmaRows, column);
       wgmma_wait<0>();
       shared_.pipeline.release<kCluster>(last);
       if constexpr (kSplits > 1) {
@@ -315,6 +374,12 @@ class Consumer {
       if (!kHoldsBack && (column + box >= after().columns || row >= after().rows)) break;
       const int first = box / 2, up = first + kOutputColumns / 2;
       if (rotates() && box % kRotaryDim == 0) rotation.apply(params_.group.rotation, part(), sums + first);
+      if constexpr (Config::kBackward) {
+        const BoxBackward gradients(params_.group, sums + first, row, column + box);
+        send(gradients.d_before, 0, row, column + box);
+        if constexpr (Config::kBackwardGated) send(gradients.d_up, Params::kUp, row, column + box);
+        continue;
+      }
       Box own;
       if constexpr (Config::kKeeps) {
         Box& before = kHoldsBack ? held_[box / kBoxColumns] : own;

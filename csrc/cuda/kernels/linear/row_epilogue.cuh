@@ -5,6 +5,7 @@
 #include "launch_params.h"
 #include "linear/activation.cuh"
 #include "linear/input_norm.cuh"
+#include "linear/row_terms.cuh"
 #include "linear/scales.cuh"
 
 namespace fusedops {
@@ -43,6 +44,11 @@ class RowEpilogue {
         gains_[i] = load_half_word(gains + lane_index() + i * kWarpSize);
       if (group.caches.slots) slot_ = group.caches.slots[token];
     }
+#pragma unroll
+    for (int i = 0; kHasTerms && i < kLaneSums; ++i) terms_[i] = 0.f;
+#pragma unroll
+    for (int i = 0; i < kLaneSums; i += kLaneResults)
+      add_terms<kLaneResults, kWarpSize>(terms_ + i, group, tile.part + i / kLaneResults, row, column_in(tile, 0));
   }
 
   FUSEDOPS_INLINE void finish(const LinearGroup& group, LinearGroup::Tile tile, int row,
@@ -50,6 +56,8 @@ class RowEpilogue {
 #pragma unroll
     for (int i = 0; is_byte(Config::kStored) && i < kLaneSums; ++i)
       sums[i] *= scales_[i].value(scales_of(group, tile, i));
+#pragma unroll
+    for (int i = 0; kHasTerms && i < kLaneSums; ++i) sums[i] += terms_[i];
 #pragma unroll
     for (int i = 0; i < kLaneResults; ++i) {
       sums[i] = activate<Config::kActivation, Config::kType>(sums[i] + widen(bias_[i]));
@@ -111,6 +119,7 @@ class RowEpilogue {
   u32 bias_[kLaneResults] = {}, residual_[kLaneResults] = {};
   u32 cos_[kLanePairs] = {}, sin_[kLanePairs] = {}, gains_[2 * kLanePairs] = {};
   ArrivingScale scales_[kLaneSums];
+  float terms_[kLaneSums];
   Index slot_ = 0;
 };
 

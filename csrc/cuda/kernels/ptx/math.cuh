@@ -42,8 +42,8 @@ FUSEDOPS_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 FUSEDOPS_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Over each aligned run of kLanes lanes; every lane gets the result.
-template <int kLanes>
-FUSEDOPS_INLINE float lane_sum(float value) {
+template <int kLanes, class Number>
+FUSEDOPS_INLINE Number lane_sum(Number value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;

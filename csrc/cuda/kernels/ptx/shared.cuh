@@ -25,9 +25,9 @@ FUSEDOPS_INLINE float load_shared(u32 address) {
   return value;
 }
 
-FUSEDOPS_INLINE u32 load_shared_half(u32 address) {
-  u32 value;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+FUSEDOPS_INLINE uint2 load_shared_pair(u32 address) {
+  uint2 value;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address) : "memory");
   return value;
 }
 
