@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from fusedops.backend import backend
 from fusedops.internals.frames import compile_under, compiler_config, shape_config
 from fusedops.internals.inductor import compile_fx
-from fusedops.internals.patches import mend_transformers
+from fusedops.internals.patches import mend_transformers, warn_while_tracing
 from fusedops.internals.tracing import compiled_code, dynamo_config
 from fusedops.internals.weight_guards import THOROUGH_GUARDS
 from fusedops.options import Options
@@ -55,6 +55,7 @@ def compile_function(
     # Dynamo files graphs, their limit and the sizes that it has seen under the code and its name. Ours share none.
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_serials)}")
     mend_transformers()
+    warn_while_tracing(is_optimizing)
     setting = partial(_compiling, code, name, varying, prepare)
     own, ours = FunctionType(code, function.__globals__), _Backend(code, name, options, watcher)
     return compile_under(setting, own, ours, lets_ddp_cut=not options.skip_padding)

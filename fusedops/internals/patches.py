@@ -1,4 +1,4 @@
-"""The seven changes that we make to other libraries."""
+"""The eight changes that we make to other libraries."""
 
 import inspect
 import sys
@@ -64,6 +64,27 @@ def _allow_side_effects(scope: Any) -> None:
         return lambda *args: unchecked(method, *args)
 
     scope.set, scope.reset = allowed(scope.set), allowed(scope.reset)
+
+
+@cache
+def warn_while_tracing(applies: Callable[[], bool]) -> None:
+    """transformers' `warning_once` and `info_once` break the graph, even when they have nothing more to say.
+
+    In each compile where `applies` says so, they speak as they are traced. Dynamo's own setting would silence them.
+    """
+    from torch._dynamo.variables.constant import ConstantVariable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    stock: Any = LoggingLoggerVariable.call_method
+
+    def call_method(logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_known = not kwargs and all(each.is_python_constant() for each in args)
+        if name not in ("warning_once", "info_once") or not is_known or not applies():
+            return stock(logger, tx, name, args, kwargs)
+        getattr(logger.value, name)(*(each.as_python_constant() for each in args))
+        return ConstantVariable.create(None)
+
+    LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign, assignment]
 
 
 def shorten_inductors_text() -> None:

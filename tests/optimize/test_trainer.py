@@ -1,6 +1,7 @@
 """transformers' Trainer on an optimized model: its checkpoints, its evaluation and its compiles."""
 
 import copy
+import logging
 
 import peft
 import pytest
@@ -67,3 +68,15 @@ def test_label_smoothing_and_metrics_are_unchanged(device, tmp_path):
         metrics = trainer.evaluate()
         results.append([*losses(trainer), metrics["eval_loss"], metrics["eval_sum"]])
     assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+def test_a_warning_of_transformers_is_given_and_cuts_no_graph(device, reports, monkeypatch):
+    """GPT-2 names no type of loss, and checkpointing turns the cache off."""
+    model, inputs = labelled("gpt2", device, sizes={"num_hidden_layers": 1})
+    model.loss_type, said = None, []
+    model.train().gradient_checkpointing_enable()
+    hf.logging.warning_once.cache_clear()
+    monkeypatch.setattr(logging.Logger, "warning", lambda _, message: said.append(message))
+    fusedops.optimize(model, skip_padding=True)(**inputs | {"use_cache": True})
+    assert [(report.packed, len(report.deferrals)) for report in reports] == [(1, 1)]
+    assert all(word in " ".join(said) for word in ("loss_type", "use_cache"))
