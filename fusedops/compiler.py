@@ -58,7 +58,7 @@ def compile_function(
     warn_while_tracing(is_optimizing)
     setting = partial(_compiling, code, name, varying, prepare)
     own, ours = FunctionType(code, function.__globals__), _Backend(code, name, options, watcher)
-    return compile_under(setting, own, ours, lets_ddp_cut=not options.skip_padding)
+    return compile_under(setting, own, ours)
 
 
 @contextmanager

@@ -16,22 +16,20 @@ shape_config: Any = _config
 Setting = Callable[[CodeType], AbstractContextManager[object]]
 
 
-def compile_under(
-    setting: Setting, function: Callable[..., Any], backend: Callable[..., Any], lets_ddp_cut: bool
-) -> Callable[..., Any]:
+def compile_under(setting: Setting, function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile`, with `setting(code)` entered for each compile, and so at no cost to a call that needs none.
 
     Dynamo holds its lock meanwhile. Before torch 2.13 its settings belong to the whole process.
     """
     context: Any = torch._dynamo.optimize(backend)
     if callback := getattr(context, "callback", None):  # TORCHDYNAMO_DISABLE leaves none
-        callback._torchdynamo_orig_backend = _Converter(callback._torchdynamo_orig_backend, setting, lets_ddp_cut)
+        callback._torchdynamo_orig_backend = _Converter(callback._torchdynamo_orig_backend, setting)
     return context(function)
 
 
 class _Converter:
-    def __init__(self, inner: Any, setting: Setting, lets_ddp_cut: bool) -> None:
-        self.inner, self.setting, self.lets_ddp_cut = inner, setting, lets_ddp_cut
+    def __init__(self, inner: Any, setting: Setting) -> None:
+        self.inner, self.setting = inner, setting
         self._torchdynamo_orig_backend = inner._torchdynamo_orig_backend  # C++ looks for it in `__dict__`
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,5 +37,7 @@ class _Converter:
             return self.inner(frame, *args, **kwargs)
 
     def _clone_with_backend(self, backend: Any) -> "_Converter":
-        """For DDP, whose backend cuts the graph at each bucket of gradients."""
-        return _Converter(self.inner._clone_with_backend(backend), self.setting, True) if self.lets_ddp_cut else self
+        """DDP's backend would cut the graph at each bucket of gradients. That parts the head from its loss and the mask
+        from its readers, and with dynamic sizes Inductor cannot compile every piece.
+        """
+        return self

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import fusedops
+from fusedops import patterns
 from fusedops.patterns.driver import RewriteFailed
 from tests.ops.samples import samples
 from tests.rewrite.harness import Rewritten
@@ -54,6 +55,15 @@ def ddp(_mesh):
 
     dist._DEFAULT_FIRST_BUCKET_BYTES = 0
     data_parallel(wrap)
+
+
+def ddp_around_optimize(_mesh):
+    """The graph stays whole, and makes no logits."""
+    reports, rewrite = [], patterns.rewrite
+    patterns.rewrite = lambda *args: reports.append(rewrite(*args)) or reports[-1]
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 0
+    data_parallel(lambda model: torch.nn.parallel.DistributedDataParallel(fusedops.optimize(model), bucket_cap_mb=0.15))
+    assert [len(report.deferrals) for report in reports] == [1]
 
 
 def fsdp(mesh):

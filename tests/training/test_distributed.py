@@ -6,8 +6,10 @@ import pytest
 import torch
 
 
-@pytest.mark.slow_unless("ddp")
-@pytest.mark.parametrize("case", ["ddp", "fsdp", "tensor_parallel", "explicit_ops", "whole_dtensors"])
+@pytest.mark.slow_unless("ddp_around")
+@pytest.mark.parametrize(
+    "case", ["ddp", "ddp_around_optimize", "fsdp", "tensor_parallel", "explicit_ops", "whole_dtensors"]
+)
 def test_two_processes_train_as_one_does(case):
     if case == "whole_dtensors" and torch.__version__ < "2.13":
         pytest.skip("this torch cannot trace attention on a CPU's DTensors, with any backend")

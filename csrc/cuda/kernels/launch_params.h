@@ -98,8 +98,6 @@ struct HopperLinearParams {
 // With terms. Every tile takes as many steps: where a term is not for its columns, it starts past the end of the depth
 // and so loads zeros.
 struct HopperTermParams : HopperLinearParams {
-  static constexpr int kPastTheEnd = 1 << 30;
-
   struct Maps {
     TensorMap x, last_of_x, weight;
   };

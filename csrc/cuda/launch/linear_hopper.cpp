@@ -29,7 +29,7 @@ bool has_tiled_terms(const LinearGroup& group) {
   const Dtype dtype = group.parts[0].x.dtype;
   return std::all_of(group.terms, group.terms + group.term_count, [&](const Term& term) {
     return term.x.dtype == dtype && term.weight.dtype == dtype && is_aligned(term.x, kWidestRun) &&
-           is_aligned(term.weight, kWidestRun) && term.depth < HopperTermParams::kPastTheEnd;
+           is_aligned(term.weight, kWidestRun);
   });
 }
 
@@ -80,7 +80,6 @@ Params params_for(const LinearGroup& group, LinearTile tile, const Stream& strea
 }
 
 HopperTermParams with_terms(const Params& plain, LinearTile tile, const Stream& stream) {
-  constexpr int kPast = HopperTermParams::kPastTheEnd;
   const LinearGroup& group = plain.group;
   const bool has_siblings = group.count > 1;
   HopperTermParams params = {plain};
@@ -94,14 +93,16 @@ HopperTermParams with_terms(const Params& plain, LinearTile tile, const Stream& 
     params.maps[slot].weight =
         map_weight(stream, part, term.weight, Params::weight_slice_rows(tile.columns, tile.cluster));
     const bool is_up = part.is_gated() && term.target == 1;
-    params.spans[slot] = {term.depth, is_up ? kPast : 0, is_up ? 0 : kPast};
-    params.steps += ceil_div(term.depth, kBoxColumns);
-    deepest = std::max(deepest, term.depth);
+    const int end = ceil_div(term.depth, kBoxColumns) * kBoxColumns;
+    params.spans[slot] = {end, is_up ? end : 0, is_up ? 0 : end};
+    params.steps += end / kBoxColumns;
+    deepest = std::max(deepest, end);
   }
   for (int part = 0; has_siblings && part < group.count; ++part) {
-    if (params.spans[part].depth == 0) params.maps[part] = params.maps[slot], params.spans[part] = {0, kPast, kPast};
+    if (params.spans[part].depth == 0)
+      params.maps[part] = params.maps[slot], params.spans[part] = {0, deepest, deepest};
     params.spans[part].depth = deepest;
-    params.steps = ceil_div(deepest, kBoxColumns);
+    params.steps = deepest / kBoxColumns;
   }
   return params;
 }
