@@ -15,9 +15,7 @@ HEADS |= {"whisper": hf.AutoModelForSpeechSeq2Seq}
 def labelled(name, device, dtype=torch.float32, **options):
     """In eval mode, which turns dropout off and leaves the gradients on."""
     model = build(name, device, dtype, HEADS.get(name, hf.AutoModelForCausalLM), **options)
-    model.loss_type = (
-        model.loss_type or "ForCausalLM"
-    )  # GPT-2 has none, and its warning about that breaks the one line's graph
+    model.loss_type = model.loss_type or "ForCausalLM"  # GPT-2 has none, and its warning about that breaks the graph
     inputs = inputs_for(model)
     if name == "vit":
         labels = torch.tensor([0, 1, 1, 0], device=device)
