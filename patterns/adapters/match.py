@@ -28,6 +28,7 @@ from fusedops.patterns.graph.nodes import (
     sole_user,
     value,
 )
+from fusedops.patterns.graph.writes import has_dropout
 from fusedops.patterns.linear.match import Projection, projection_behind
 from fusedops.patterns.quantised.widened import before_regrouping, before_turn
 from fusedops.refusal import NoMatch, Refusal, expect
@@ -78,7 +79,7 @@ def _spell(edit: Edit, total: Node, base: Node, added: Node, update: Update) -> 
     layer, private = expect(projection_behind(before_casts(base))), list(update.steps)
     x, dtype = _rows_like(layer, total), value(layer.product).dtype
     source, dropout = _origin(down.x), None
-    if calls(source, aten.dropout) and source is not _origin(x):
+    if calls(source, aten.dropout) and has_dropout(source) and source is not _origin(x):
         dropout, source = source, _origin(first(source))
         private.append(dropout)
     expect(source is _origin(x) and layer.outputs is None)

@@ -1,13 +1,16 @@
 """LoRA layers: their spellings, what only looks like one, and peft's models."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
+import fusedops
 from fusedops.ops.call import DECLARED, Call
 from fusedops.ops.gradient import differentiable_call
 from fusedops.patterns.graph.nodes import is_ours
@@ -192,3 +195,27 @@ def test_training(as_on_hopper, device, autocast, packs):
     assert_trains_like_eager(actual, model, inputs, autocast)
     assert adapters_in(backend) == 7 * LAYERS and backend.report.packed == packs * LAYERS
     assert [call.op_name for call in our_calls(backend)].count("_linear_rotary") == LAYERS
+
+
+def test_an_exported_program(device):
+    class Layer(torch.nn.Module):
+        def forward(self, *inputs):
+            return F.relu(SPELLINGS["peft"](*inputs))
+
+    inputs = tuple(operands(device))
+    program = fusedops.rewrite(torch.export.export(Layer(), inputs))
+    assert [len(Call.of(node).adapters()) for node in program.graph.nodes if is_ours(node)] == [1]
+    assert_accurate(program.module()(*inputs), Layer()(*inputs), Layer()(*widen(inputs)))
+
+
+@pytest.mark.slow
+@torch.enable_grad()
+def test_a_checkpoint_draws_an_adapters_dropout_again(device, reports):
+    def layer(x, weight, a, b):
+        return F.relu(F.linear(x, weight) + F.linear(F.linear(F.dropout(x, 0.5), a), b))
+
+    x, a, b = (each.to(device).requires_grad_() for each in (torch.ones(500, 8), torch.eye(8), torch.eye(8)))
+    y = torch.compile(partial(checkpoint, layer, use_reentrant=False), backend="fusedops")(x, a.detach() * 0, a, b)
+    assert set(y.unique().tolist()) == {0, 2} and reports[0].fused["linear"] == 1
+    both = (y > 0).float().T @ y
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), (x, a, b)), (y, both, both))
