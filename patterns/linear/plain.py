@@ -64,7 +64,7 @@ def runs_on_hopper(node: Node) -> bool:
     return _is_on_hopper(node) and value(node).dtype != torch.float32
 
 
-def has_float32_product(node: Node) -> bool:
+def _has_float32_product(node: Node) -> bool:
     return _is_on_hopper(node) and value(node).dtype == torch.float32 and not native.allows_tf32()
 
 
@@ -77,7 +77,7 @@ def _runs_on_our_products(node: Node) -> bool:
     if card_of(node) is None:  # freezing repacks the weights for the library, which then is as fast
         return ((is_wide and has_few_rows(node)) or _has_pair_product(node)) and not config.freezing
     if is_wide:
-        return has_float32_product(node) and not has_few_rows(node)
+        return _has_float32_product(node) and not has_few_rows(node)
     return _is_on_hopper(node) or has_few_rows(node)
 
 
@@ -139,7 +139,7 @@ def take_long_product(edit: Edit, product: Node) -> None:
     """Takes a large linear where the library is slow. With a few rows memory sets the time, so it stays."""
     result = value(product)
     is_slow = result.is_cpu and result.dtype == torch.float32 and native.cpu_takes_long_products()
-    expect(is_slow or has_float32_product(product) or (_has_pair_product(product) and not config.freezing))
+    expect(is_slow or _has_float32_product(product) or (_has_pair_product(product) and not config.freezing))
     expect(
         not is_written(*product.all_input_nodes) and _count(result.shape[:-1]) not in range(1, FEW_ROWS["cpu"].start)
     )

@@ -1,4 +1,4 @@
-"""Rotary embedding, taken into the product that makes q and k. Only Hopper's kernels have that epilogue."""
+"""Rotary embedding, taken into the product that makes q and k. Only Hopper's 16-bit kernels have that epilogue."""
 
 import math
 import operator
@@ -32,7 +32,7 @@ from fusedops.patterns.graph.nodes import (
 from fusedops.patterns.graph.per_row import inputs_behind
 from fusedops.patterns.graph.writes import is_pure, share_memory, storages
 from fusedops.patterns.linear.match import parameters_of, projection_of
-from fusedops.patterns.linear.plain import CACHES, HEAD_NORMS, has_few_rows, has_float32_product, runs_on_hopper
+from fusedops.patterns.linear.plain import CACHES, HEAD_NORMS, has_few_rows, runs_on_hopper
 from fusedops.refusal import expect
 
 # The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
@@ -41,7 +41,7 @@ LAYOUTS: dict[int, list[tuple[int, ...]]] = {4: [(0, 2, 1, 3), (0, 1, 2, 3)], 3:
 
 def has_rotary_epilogue(x: Node) -> bool:
     """Not with few rows: those have a kernel of their own, and their rotary may write a cache."""
-    return (runs_on_hopper(x) or has_float32_product(x)) and not has_few_rows(x)
+    return runs_on_hopper(x) and not has_few_rows(x)
 
 
 def join_rotary(edit: Edit, rotary: Node) -> None:

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import fusedops
 from fusedops import _native
 from tests.accuracy import assert_accurate, check_gradients, check_op
-from tests.ops.test_joined import compare, turned_heads
 from tests.tensors import LAYOUTS, kernels_of
 
 on_a_gpu = pytest.mark.gpu
@@ -50,29 +49,6 @@ def test_every_epilogue_and_its_gradients(sizes, layout):
     check_op("linear", x, weight)
     check_gradients("linear", x, weight, bias, activation="gelu", residual=residual)
     check_gradients("gated_linear", x, weight, up)
-
-
-@on_a_gpu
-@pytest.mark.parametrize("dim", [16, 64, 80, 128])
-@pytest.mark.parametrize("layout", ["dense", "last axes swapped"])
-def test_rotary_is_an_epilogue(dim, layout):
-    def plain(x, weight, bias, cos, sin):
-        q, k, v = F.linear(x, weight, bias).split([7 * dim, 2 * dim, 900], -1)
-        return torch.cat([turned_heads(q, cos, sin, None), turned_heads(k, cos, sin, None), v], -1)
-
-    def fused(x, weight, bias, cos, sin):
-        return torch.ops.fusedops._linear_rotary(x, weight, bias, *[None] * 4, cos, sin, 7, 2)[0]
-
-    x, weight = operands(columns=9 * dim + 900)
-    inputs = (
-        x.view(3, 500, -1),
-        LAYOUTS[layout](weight),
-        weight[:, 0].clone(),
-        *x.new_empty(2, 3, 500, dim // 2).normal_(),
-    )
-    compare(fused(*inputs), plain, *inputs)
-    if _native.Card.of_device(0).arch == 90:
-        assert kernels_of(fused, *inputs) == ["fusedops_linear_float32_hopper"]
 
 
 @on_a_gpu

@@ -86,7 +86,9 @@ NOT_ADAPTERS = {
     "a bias": lambda x, w, a, b, bias: F.linear(x, w) + F.linear(F.linear(x, a, bias), b),
     "a bottleneck": lambda x, w, a, b, bias: F.linear(x, w) + F.linear(F.linear(x, a).sin(), b),
     "a scaled base": lambda x, w, a, b, bias: torch.add(F.linear(F.linear(x, a), b), F.linear(x, w), alpha=2),
-    "a quotient": lambda x, w, a, b, bias: F.linear(x, w) + torch.div(bias[0], F.linear(F.linear(x, a), b).exp()),
+    "a quotient": lambda x, w, a, b, bias: (
+        F.linear(x, w) + torch.div(bias[0].detach(), F.linear(F.linear(x, a), b).exp())
+    ),
     "a detached input": lambda x, w, a, b, bias: F.linear(x, w) + F.linear(F.linear(x.detach(), a), b),
     "a frozen input": frozen_input,
     "read elsewhere": read_elsewhere,

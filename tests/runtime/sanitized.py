@@ -67,8 +67,6 @@ def number_formats():
         x = make(513, 132, dtype=torch.float32)
         fusedops.linear(x, make(901, 132, dtype=torch.float32), make(901, dtype=torch.float32))
         fusedops.gated_linear(x, *make(2, 132, 452, dtype=torch.float32).mT)
-        table = make(1, 513, 32, dtype=torch.float32)
-        ops._linear_rotary(x[None], make(904, 132, dtype=torch.float32), *[None] * 5, table, table, 11, 2)
 
 
 def adapters():

@@ -255,9 +255,8 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 4096, 768, Activation::kNone, false, false, false, 3);
   add(kFloat, 4096, 768, Activation::kSilu, true, true, false, 1, kNone, kFloat);
 
-  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone,
-                                bool wide = false) {
-    const Rows matrix = rows(wide ? kFloat : narrow);
+  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone) {
+    const Rows matrix = rows(narrow);
     const LinearProblem problem = {matrix, matrix, {}, false, 1024, {matrix, matrix, {}, {}, count, 1024}};
     LinearGroup group = {{problem, problem, problem}, kMaxSiblings, rows(input_gain)};
     group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}};
@@ -271,7 +270,6 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add_rotating(64, 64, &card);
   add_rotating(16, 64, nullptr);
   add_rotating(1, 128, &card, narrow);
-  add_rotating(4096, 64, nullptr, kNone, true);
 }
 
 // Adapters, and the sums and the activation of a backward pass.

@@ -38,15 +38,6 @@ bool reads_whole_runs(const LinearProblem& part) {
          widest_vector(kRun, width, {part.x, part.weight, part.up_weight}) == kRun;
 }
 
-// A tile need not hold whole heads, so it cannot normalise them.
-bool can_rotate(const LinearGroup& group) {
-  constexpr int kHeadStep = 16;
-  const HeadRotation& rotation = group.rotation;
-  const Index strides = rotation.sample_stride | rotation.token_stride;
-  return rotation.head_dim % kHeadStep == 0 && rotation.gains[0] == nullptr && group.caches.slots == nullptr &&
-         is_aligned(rotation.cos, Dtype::kFloat32, strides, 2) && is_aligned(rotation.sin, Dtype::kFloat32, strides, 2);
-}
-
 int vector_for(const LinearGroup& group) {
   const auto in_pairs = [](const LinearProblem& part) {
     const EpilogueProblem& after = part.epilogue;
@@ -64,8 +55,8 @@ bool suits_float32(const LinearGroup& group, const Card& card) {
   constexpr Index kMaxRows = 1 << 30;
   const LinearProblem& problem = group.parts[0];
   if (!card.has_wgmma() || group.allows_tf32 || group.gain.dtype != Dtype::kNone || group.term_count > 0 ||
-      group.backward.is_on() || !can_rotate(group) || problem.depth < kLeastDepth || problem.depth > kMaxDepth ||
-      problem.epilogue.rows > kMaxRows || !all_parts(group, reads_whole_runs)) {
+      group.backward.is_on() || group.rotation.head_dim > 0 || problem.depth < kLeastDepth ||
+      problem.depth > kMaxDepth || problem.epilogue.rows > kMaxRows || !all_parts(group, reads_whole_runs)) {
     return false;
   }
   const float results = float(problem.epilogue.rows) * group.tiles(1) * (problem.is_gated() ? 2 : 1);
@@ -83,7 +74,6 @@ Variant float32_variant(const LinearGroup& group, const Card& card) {
            {"kSiblings", group.count > 1},
            {"kActivation", problem.epilogue.activation},
            {"kGated", problem.is_gated()},
-           {"kRotaryDim", group.rotation.head_dim},
            {"kVector", vector_for(group)}}};
 }
 

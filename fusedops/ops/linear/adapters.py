@@ -1,11 +1,11 @@
 """The adapters' share of a layer's gradient.
 
 Each is cut at `low = scale * x @ a.T`. Its products on either side of that are the library's, in the adapter's own
-type. Adapters that read one x make those together, and so read it once.
+type. In 16 bits, adapters that read one x make those together, and so read it once.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,11 @@ class _Member:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(left.dtype, right.dtype)
     return left.to(dtype) @ right.to(dtype)
+
+
+def _parts(stack: Tensor, ranks: list[int]) -> Sequence[Tensor]:
+    """Adapters' matrices that lie one above another make one product. In fp32 cuBLAS would sum that less accurately."""
+    return stack.split(ranks) if stack.dtype == torch.float32 else [stack]
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -56,8 +61,9 @@ class AdapterGradients:
                 saved[name] = getattr(call, name)
         for name, members in self.groups.items():
             a = saved[f"a of {name}"] = _joined([_scaled(adapters[each.index].a, each.scale) for each in members], 0)
-            low = saved[f"low of {name}"] = _product(as_matrix(getattr(call, name)), a.T)
-            for each, piece in zip(members, low.split([each.rank for each in members], 1), strict=True):
+            x, ranks = as_matrix(getattr(call, name)), [each.rank for each in members]
+            low = saved[f"low of {name}"] = _joined([_product(x, part.T) for part in _parts(a, ranks)], 1)
+            for each, piece in zip(members, low.split(ranks, 1), strict=True):
                 rows = piece.view(*call.x.shape[:-1], each.rank)
                 changes |= Adapter(x=rows, b=adapters[each.index].b).named(each.index)
         return call.replace(**changes), saved
@@ -77,7 +83,8 @@ class AdapterGradients:
                     found[b] = _product(as_matrix(dy).T, low)
             d_low = _joined(d_lows, 1)
             if any(f"adapter_a{each.index}" in self.needs for each in members):
-                for each, piece in zip(members, _product(d_low.T, as_matrix(saved[name])).split(ranks), strict=True):
+                d_a = _joined([_product(part, as_matrix(saved[name])) for part in _parts(d_low.T, ranks)], 0)
+                for each, piece in zip(members, d_a.split(ranks), strict=True):
                     found[f"adapter_a{each.index}"] = _scaled(piece, each.scale) if each.index in dys else None
             if name == "x":
                 terms.append((d_low.to(like.dtype), a.to(like.dtype)))

@@ -32,18 +32,6 @@ constexpr int kProducts = kBoxRowBytes / kWgmmaDepthBytes;  // in a step, for ea
 constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Config::kTileN;
 using TileOrder = BandOrder<kOutputColumns>;
 
-// A rotated tile holds the first channels of its pairs and then the second ones, so a lane has both of each.
-constexpr int kHeadPairs = greater(Config::kRotaryDim / 2, 1), kTilePairs = Config::kTileN / 2;
-
-FUSEDOPS_INLINE bool rotates(int part) { return Config::kRotaryDim > 0 && part < 2; }
-
-// Of the result, for a place in a tile. Runs of eight stay together.
-FUSEDOPS_INLINE int column_at(int part, int first_column, int place) {
-  if (!rotates(part)) return first_column + place;
-  const u32 pair = first_column / 2 + place % kTilePairs;
-  return (pair / kHeadPairs * 2 + place / kTilePairs) * kHeadPairs + pair % kHeadPairs;
-}
-
 using RowTile = SwizzledTile<Config::kTileM, kBoxRowBytes>;
 using WeightTile = SwizzledTile<Config::kTileN, kBoxRowBytes>;
 
@@ -102,7 +90,7 @@ class Splitter {
     for (u32 index = order.first(); index < order.count(); index += order.step()) {
       const TileOrder::Origin origin = order.origin(index);
       for (int step = 0; step < steps_of(group_); ++step) {
-        copy(origin, step * kTileDepth + chunk_ * kRun);
+        copy(group_.parts[origin.part], origin.column, step * kTileDepth + chunk_ * kRun);
         wait_for_own_copies<kStepsAhead>();
         if (pending == kStepsAhead) {
           finish();
@@ -122,13 +110,12 @@ class Splitter {
     return WeightTile{shared_address(tile)}.address(row_ + i, chunk_, square * kSquaresApart, 0);
   }
 
-  FUSEDOPS_INLINE void copy(TileOrder::Origin origin, int depth) {
-    const LinearProblem& part = group_.parts[origin.part];
+  FUSEDOPS_INLINE void copy(const LinearProblem& part, int first_column, int depth) {
     shared_.pipeline.wait_until_empty(copied_);
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       const Rows& weight = Config::kGated && square == 1 ? part.up_weight : part.weight;
-      const int column = column_at(origin.part, origin.column, row_ + (Config::kGated ? 0 : square * kSquaresApart));
+      const int column = first_column + row_ + (Config::kGated ? 0 : square * kSquaresApart);
       const int slow = Config::kTransposed ? depth : column, fast = Config::kTransposed ? column : depth;
       const float* source = static_cast<const float*>(weight.data) + slow * weight.stride + fast;
 #pragma unroll
@@ -184,7 +171,8 @@ class Consumer {
       // An infinite operand makes the small terms NaN, while the large one alone is right.
 #pragma unroll
       for (int i = 0; i < kValues; ++i) sums[i] = isfinite(small[i]) ? fmaf(small[i], 1 / kLowScale, sums[i]) : sums[i];
-      finish(sums, order.origin(index));
+      const auto [row, part, column] = order.origin(index);
+      finish(sums, group_.parts[part].epilogue, row + warp_ * kFragmentRows + lane_row(), column + 2 * lane_in_quad());
     }
   }
 
@@ -236,50 +224,29 @@ class Consumer {
 
   // Calls visit(i, row, column) for each vector of the lane's results that exists.
   template <class Visit>
-  FUSEDOPS_INLINE void each_vector(TileOrder::Origin origin, Visit visit) const {
-    const EpilogueProblem& after = group_.parts[origin.part].epilogue;
+  FUSEDOPS_INLINE static void each_vector(const EpilogueProblem& after, int row, int column, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kOutputColumns / 2; i += Config::kVector) {
-      const int row = origin.row + warp_ * kFragmentRows + lane_row() + 8 * half_of(i);
-      const int column = column_at(origin.part, origin.column, column_of(i)) + 2 * lane_in_quad();
-      if (row < after.rows && column < after.columns) visit(i, row, column);
+      if (row + 8 * half_of(i) < after.rows && column + column_of(i) < after.columns)
+        visit(i, row + 8 * half_of(i), column + column_of(i));
     }
   }
 
-  FUSEDOPS_INLINE void rotate(Sums& sums, TileOrder::Origin origin) const {
-    const HeadRotation& rotation = group_.rotation;
-    each_vector(origin, [&](int i, u32 row, u32 column) {
-      if (i >= kValues / 2) return;
-      const u32 tokens = rotation.tokens;
-      const Index offset =
-          row / tokens * rotation.sample_stride + row % tokens * rotation.token_stride + column % kHeadPairs;
-      const Values cos = Values::load(rotation.cos, offset), sin = Values::load(rotation.sin, offset);
-#pragma unroll
-      for (int j = 0; j < Config::kVector; ++j) {
-        const float a = sums[i + j], b = sums[i + j + kValues / 2];
-        sums[i + j] = a * cos[j] - b * sin[j];
-        sums[i + j + kValues / 2] = b * cos[j] + a * sin[j];
-      }
-    });
-  }
-
   // Each pass's loads are all on their way before any store, which might write what they read.
-  FUSEDOPS_INLINE void finish(Sums& sums, TileOrder::Origin origin) const {
-    const EpilogueProblem& after = group_.parts[origin.part].epilogue;
+  FUSEDOPS_INLINE static void finish(Sums& sums, const EpilogueProblem& after, int first_row, int first_column) {
     const auto add = [&](const Rows& term, Index stride) {
-      each_vector(origin, [&](int i, int row, int column) {
+      each_vector(after, first_row, first_column, [&](int i, int row, int column) {
         const Values values = Values::load(term.data, row * stride + column);
 #pragma unroll
         for (int j = 0; j < Config::kVector; ++j) sums[i + j] += values[j];
       });
     };
     const auto store = [&](const Rows& result, int first) {
-      each_vector(origin, [&](int i, int row, int column) {
+      each_vector(after, first_row, first_column, [&](int i, int row, int column) {
         Values::round(sums + first + i).store(result.data, row * result.stride + column);
       });
     };
     if (after.bias.data != nullptr) add(after.bias, 0);
-    if (rotates(origin.part)) rotate(sums, origin);
     if (after.keeps()) store(after.before, 0);
     if (Config::kGated && after.keeps()) store(after.up, kValues / 2);
 #pragma unroll
