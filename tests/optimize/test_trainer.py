@@ -10,6 +10,7 @@ import transformers as hf
 
 import fusedops
 from tests.training.harness import labelled
+from tests.training.test_packed_checkpoints import checkpointed
 
 STEPS = 4
 
@@ -72,9 +73,8 @@ def test_label_smoothing_and_metrics_are_unchanged(device, tmp_path):
 
 def test_a_warning_of_transformers_is_given_and_cuts_no_graph(device, reports, monkeypatch):
     """GPT-2 names no type of loss, and checkpointing turns the cache off."""
-    model, inputs = labelled("gpt2", device, sizes={"num_hidden_layers": 1})
+    model, inputs = checkpointed("gpt2", device, sizes={"num_hidden_layers": 1})
     model.loss_type, said = None, []
-    model.train().gradient_checkpointing_enable()
     hf.logging.warning_once.cache_clear()
     monkeypatch.setattr(logging.Logger, "warning", lambda _, message: said.append(message))
     fusedops.optimize(model, skip_padding=True)(**inputs | {"use_cache": True})
