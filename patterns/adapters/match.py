@@ -44,7 +44,7 @@ class Update:
     def before_factors(self, node: Node) -> Node:
         """Sees through casts, reshapes of the rows, and scaling by one number."""
         while True:
-            pairs = operands(node, aten.mul) if not calls(node, aten.div) else [node.args] * is_plain(node)
+            pairs = [node.args] if calls(node, aten.div) and is_plain(node) else operands(node, aten.mul)
             scaled: Any = next((pair for pair in pairs if _is_number(pair[1]) and not _is_number(pair[0])), None)
             if scaled:
                 self.factors.append((node.target, scaled[1]))

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from fusedops.ops.linear.calls import Adapter
 from fusedops.patterns.adapters.stand_in import adapted, stand_in_behind
 from fusedops.patterns.graph.edit import Edit
-from fusedops.patterns.graph.nodes import aten, calls, first, is_tensor, value
+from fusedops.patterns.graph.nodes import aten, calls, first, value
 from fusedops.patterns.linear.plain import STORED_ANYHOW, as_ours
 from fusedops.refusal import expect
 
@@ -33,7 +33,7 @@ def read_adapters(edit: Edit, product: Node) -> None:
                 dropped[stand_in] = edit.emit(aten.dropout.default, call.x, dropout_p, True)
             changes |= Adapter(dropped.get(stand_in), a, b, scale).named(index)  # type: ignore[arg-type]
     new = call.replace(**changes).emit(edit)
-    edit.replace({product: new} if is_tensor(product) else edit.items_for(product, new))
+    edit.replace(edit.items_for(product, new))
 
 
 def _weight_and_b(edit: Edit, node: Node) -> Any:

@@ -197,7 +197,9 @@ class Edit:
         return self.emit(operator.getitem, node, index)
 
     def items_for(self, old: Node, new: Node) -> dict[Node, Node]:
-        """For two calls with several results: each node that picks one out of `old`, and the same result of `new`."""
+        """For two calls with the same results: each node that holds one of `old`'s, and that result of `new`."""
+        if is_tensor(old):
+            return {old: new}
         return {item: self.item(new, index) for index, item in results_of(old)}
 
     def replace(

@@ -8,7 +8,7 @@ from fusedops.ops.linear.training_calls import ActivationBackwardCall, InputGrad
 from fusedops.patterns.graph.nodes import aten, calls, first, sole_user, value
 from fusedops.patterns.linear.plain import runs_on_hopper
 
-LEAST_DEPTH = 1024  # a shorter product cannot hide this epilogue
+LEAST_DEPTH = 1024  # a shorter product cannot hide a gate's epilogue
 
 
 def join_activation_gradients(graph: Graph) -> None:

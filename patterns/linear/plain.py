@@ -181,7 +181,7 @@ def join_input_norm(edit: Edit, y: Node) -> None:
     joined = (
         Call.of(linear).replace(x=norm.x, gain=norm.weight, eps=norm.eps, gain_offset=norm.weight_offset).emit(edit)
     )
-    edit.replace({linear: joined} if calls(linear, LinearCall.op) else edit.items_for(linear, joined))
+    edit.replace(edit.items_for(linear, joined))
 
 
 def _normalised_reader(y: Node) -> Node:

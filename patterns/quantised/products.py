@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusedops.ops.library import TYPE_NUMBERS
 from fusedops.ops.linear.calls import ADAPTERS
 from fusedops.patterns.graph.edit import Edit
-from fusedops.patterns.graph.nodes import aten, calls, first, is_tensor, value
+from fusedops.patterns.graph.nodes import aten, calls, first, value
 from fusedops.patterns.linear.plain import STORED_ANYHOW, as_ours
 from fusedops.patterns.quantised.widened import Widened, widened_behind
 from fusedops.refusal import expect
@@ -40,7 +40,7 @@ def read_bytes(edit: Edit, product: Node) -> None:
         changes |= {"x": x.numbers, "x_scale": _scale(edit, x, dtype), "dtype": TYPE_NUMBERS.index(dtype)}
         changes |= {"fast_sums": all(each and each.has_fast_sums for each in weights.values())}
     new = call.replace(**changes).emit(edit)
-    edit.replace({product: new} if is_tensor(product) else edit.items_for(product, new))
+    edit.replace(edit.items_for(product, new))
 
 
 def _scale(edit: Edit, operand: Widened, dtype: torch.dtype) -> Node:
