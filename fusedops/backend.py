@@ -20,7 +20,7 @@ from fusedops.linear_attention import advise_if_unrolled
 from fusedops.options import Options
 from fusedops.patterns.capture.retrace import is_broken_off
 from fusedops.patterns.capture.shards import example
-from fusedops.patterns.inductor import joint
+from fusedops.patterns.inductor import around_loss, joint
 from fusedops.patterns.inductor.backward import join_activation_gradients
 from fusedops.patterns.inductor.runs import form_runs
 from fusedops.patterns.training.finish import FUNCTIONS
@@ -89,6 +89,8 @@ class Compilation:
         joint.show_softmaxes(graph)
         joint.keep_random_draws(graph)
         join_activation_gradients(graph)
+        around_loss.repeat_norms(graph)
+        around_loss.count_targets_first(graph)
 
 
 def _form_runs_if_ours(code: str) -> str:

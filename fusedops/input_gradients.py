@@ -33,4 +33,6 @@ def make_hooks_traceable(model: nn.Module) -> None:
 def _require_gradient(zero: Tensor, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     if not (torch.compiler.is_dynamo_compiling() and is_optimizing()):
         return output.requires_grad_(True)
-    return output + zero if torch.is_grad_enabled() and not output.requires_grad else output
+    if not torch.is_grad_enabled() or output.requires_grad:
+        return output
+    return output + zero.expand(output.shape[-1:])  # else one block of a GPU would sum all of its gradient

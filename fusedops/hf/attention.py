@@ -10,7 +10,8 @@ from fusedops.hf.masks import is_written_for_sdpa
 from fusedops.internals.dispatch import without_python
 from fusedops.ops.attention.calls import AttentionCall, DifferentiableAttentionCall
 from fusedops.ops.attention.functions import named_lengths
-from fusedops.ops.registration import is_plain_inference
+from fusedops.ops.gradient import draw_seed
+from fusedops.ops.registration import is_plain_eager, is_plain_inference, needs_gradient
 
 _plain, _differentiable = without_python(AttentionCall.overload), DifferentiableAttentionCall.overload
 
@@ -71,9 +72,20 @@ def _attend_by_document(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-    """A small model waits for the host, so plain inference passes by the op's Python layers."""
-    is_plain = not torch.compiler.is_compiling() and not options["dropout_p"] and is_plain_inference(q)
-    return (_plain if is_plain else _differentiable)(q, k, v, **options)[0]
+    """An uncompiled model waits for the host, so a plain call passes by the op's Python layers."""
+    if torch.compiler.is_compiling():
+        return _differentiable(q, k, v, **options)[0]
+    if not options["dropout_p"] and is_plain_inference(q):
+        return _plain(q, k, v, **options)[0]
+    if not (is_plain_eager(q) and needs_gradient(q) and _needs_no_cast(q, k, v)):
+        return _differentiable(q, k, v, **options)[0]
+    seed = draw_seed(q, options["dropout_p"])
+    return AttentionCall.bind(q, k, v).replace(seed=seed, **options).with_gradient()[0]
+
+
+def _needs_no_cast(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    device = q.device.type
+    return not torch.is_autocast_enabled(device) or q.dtype == k.dtype == v.dtype == torch.get_autocast_dtype(device)
 
 
 def _narrowed(mask: Tensor | None, shown: Tensor) -> Tensor:

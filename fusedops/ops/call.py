@@ -43,6 +43,7 @@ class Call:
     per_token: ClassVar[PerToken | None] = None
     autocast: ClassVar[Autocast | None] = None
     sharding: ClassVar[Sequence[Way]] = ()
+    on_host: ClassVar[Sequence[str]] = ()  # the tensors that stay there, wherever the others are
     gradient: ClassVar[Any] = None  # a `Gradient` sets this
 
     op_name: ClassVar[str]
@@ -79,10 +80,10 @@ class Call:
         return kind.bind(*node.args).replace(**node.kwargs)
 
     @classmethod
-    def _holding(cls, values: Mapping[str, Any]) -> Self:
-        """Several times quicker than the constructor, which an eager call would feel."""
+    def _holding(cls, values: dict[str, Any]) -> Self:
+        """Several times quicker than the constructor, which an eager call would feel. It keeps `values`."""
         call = object.__new__(cls)
-        vars(call).update(values)
+        object.__setattr__(call, "__dict__", values)
         return call
 
     def arguments(self) -> tuple[Any, ...]:
@@ -94,7 +95,7 @@ class Call:
         return {name: x for name, x in vars(self).items() if not (isinstance(x, _CONSTANTS) and x == defaults[name])}
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return {name: x for name, x in vars(self).items() if x is not None and isinstance(x, Tensor)}
 
     def names_of(self, node: Node) -> set[str]:
         """The arguments that are this node."""
@@ -104,7 +105,8 @@ class Call:
         return not self.set_arguments().keys() - understood
 
     def require_only(self, *understood: str) -> None:
-        for name in self.set_arguments().keys() - understood:
+        others = vars(self).keys() - understood
+        for name in others and others & self.set_arguments().keys():
             raise UnknownArgument(self.op_name, name)
 
     def replace(self, **changes: Any) -> Self:
@@ -119,7 +121,7 @@ class Call:
             values = {renamed.get(name, name): x for name, x in values.items()}
         if not values.keys() <= kind.defaults.keys():
             raise UnknownArgument(self.op_name, min(values.keys() - kind.defaults))
-        return kind.bind().replace(**_other_defaults(self.overload, kind.overload) | values | more)
+        return kind._holding(_other_defaults(type(self), kind) | values).replace(**more)
 
     def run(self) -> Any:
         return self.overload(*self.arguments())
@@ -141,10 +143,9 @@ class Call:
 
 
 @cache
-def _other_defaults(source: Any, target: Any) -> dict[str, Any]:
+def _other_defaults(source: type[Call], target: type[Call]) -> dict[str, Any]:
     """One op's defaults, where another has the argument with another default or none."""
-    ours, theirs = DECLARED[source].defaults, DECLARED[target].defaults
-    return {name: x for name, x in ours.items() if theirs.get(name, x) != x}
+    return {name: x for name, x in source.defaults.items() if target.defaults.get(name, x) != x}
 
 
 def _check_against_schema(kind: type[Call], own: Mapping[str, Any], arguments: Sequence[Any]) -> None:

@@ -1,6 +1,6 @@
 """Tells torch what a declaration says: the op's fake, its autocast and its autograd kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,8 +31,8 @@ def register(kind: type["Call"], is_differentiable: bool) -> None:
         _register_autograd(kind)
 
 
-def require_one_device(name: str, args: Iterable[Any]) -> None:
-    devices = sorted({str(value.device) for value in args if isinstance(value, Tensor)})
+def require_one_device(name: str, call: "Call") -> None:
+    devices = sorted({str(x.device) for argument, x in call.tensors().items() if argument not in call.on_host})
     if len(devices) > 1:
         raise ValueError(f"{name}: the tensors are on {' and '.join(devices)}, but must be on one device")
 
@@ -41,10 +41,15 @@ def needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
 
 
+def is_plain_eager(x: Tensor) -> bool:
+    """Whether nothing but autograd and autocast stands between a public op and its kernel."""
+    is_transformed = dispatch.is_in_forward_mode() or dispatch.is_inside_torch_func() or torch.jit.is_tracing()
+    return type(x) is Tensor and not is_transformed
+
+
 def is_plain_inference(x: Tensor) -> bool:
     """Whether a public op's autograd and autocast kernels would only pass a call without dropout on."""
-    is_recorded = torch.is_grad_enabled() or dispatch.is_in_forward_mode() or torch.jit.is_tracing()
-    return type(x) is Tensor and not is_recorded and not dispatch.is_any_autocast_on()
+    return not torch.is_grad_enabled() and not dispatch.is_any_autocast_on() and is_plain_eager(x)
 
 
 def refuse_transforms(name: str, args: Sequence[Any]) -> None:
@@ -60,9 +65,9 @@ def refuse_transforms(name: str, args: Sequence[Any]) -> None:
 def _register_fake(kind: type["Call"]) -> None:
     def fake(*args: Any) -> Any:
         # A call with one weight still on the meta device lands here too, and must not pass for a real result.
-        require_one_device(kind.op_name, args)
+        require_one_device(kind.op_name, call := kind.bind(*args))
         shorten_inductors_text()  # every compile comes by here, with any backend
-        return kind.bind(*args).fake()
+        return call.fake()
 
     torch.library.register_fake(kind.overload, fake, lib=library)
 

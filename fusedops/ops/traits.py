@@ -59,7 +59,8 @@ def lower_precision(keep: Container[str] = ()) -> Autocast:
 
     def run(call: Any, device: str) -> Any:
         dtype = torch.get_autocast_dtype(device)
-        floats = {name: x for name, x in call.tensors().items() if x.is_floating_point() and x.dtype != torch.float64}
-        return call.replace(**{name: x.to(dtype) for name, x in floats.items() if name not in keep}).run()
+        floats = {name: x for name, x in call.tensors().items() if name not in keep and x.is_floating_point()}
+        casts = {name: x.to(dtype) for name, x in floats.items() if x.dtype not in (dtype, torch.float64)}
+        return call.replace(**casts).run()
 
     return Autocast(run)

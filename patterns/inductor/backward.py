@@ -8,7 +8,7 @@ from fusedops.ops.linear.training_calls import ActivationBackwardCall, InputGrad
 from fusedops.patterns.graph.nodes import aten, calls, first, sole_user, value
 from fusedops.patterns.linear.plain import runs_on_hopper
 
-LEAST_DEPTH = 1024  # a shorter product cannot hide a gate's epilogue
+LEAST_DEPTH, LEAST_GATED_DEPTH = 768, 1024  # a shorter product cannot hide its epilogue
 
 
 def join_activation_gradients(graph: Graph) -> None:
@@ -22,7 +22,7 @@ def join_activation_gradients(graph: Graph) -> None:
             way.append(source)
             source = first(source)
         operands = _operands(source) if sole_user(source) is way[-1] else None
-        if operands and call.names_of(call.dy) == {"dy"} and _suits(value(operands["weight"]), value(call.before)):
+        if operands and call.names_of(call.dy) == {"dy"} and _suits(value(operands["weight"]), call):
             call.replace(**operands).write_to(node)
             for old in (*way[1:], source):
                 graph.erase_node(old)
@@ -37,6 +37,7 @@ def _operands(product: Node) -> dict[str, Any] | None:
     return {"dy": call.dy0, "weight": call.weight0, "dy1": call.dy1, "weight1": call.weight1}
 
 
-def _suits(weight: Any, before: Any) -> bool:
+def _suits(weight: Any, call: ActivationBackwardCall) -> bool:
+    before, least = value(call.before), LEAST_DEPTH if call.up is None else LEAST_GATED_DEPTH
     is_fixed = all(isinstance(size, int) for size in (*weight.shape, before.shape[-1]))
-    return is_fixed and weight.shape[0] >= LEAST_DEPTH and weight.shape[1] == before.shape[-1]
+    return is_fixed and weight.shape[0] >= least and weight.shape[1] == before.shape[-1]

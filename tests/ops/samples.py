@@ -103,6 +103,7 @@ def samples(device, dtype=torch.float16):
         "_linear_loss": {"logits": make(15, 48), "classes": 32, "weights": make(15).float()} | row_loss,
         "_linear_log_sums": {"logits": make(15, 33)} | row_loss,
         "_linear_cross_entropy": loss | row_loss | {"x": make(15, 64), "row_weights": make(15).float(), "for_x": True},
+        "_linear_count_targets": row_loss | {"classes": 32},
         "_attention_plan": {"mask": mask},
         "_attention": heads | planned,
         "_attention_kept_rows": {"kept": mask[0, 0, :5]},

@@ -82,7 +82,8 @@ NAMED_AS = dict.fromkeys(
 NAMED_AS |= {"_differentiable_attention": "attention", "_attention_append": "flash_attn_with_kvcache"}
 FLASH_ATTN_NAMES = {"lengths": "cache_seqlens", "table": "cache_batch_idx.", "cos": "rotary_cos", "sin": "rotary_sin"}
 NAMED_AS |= dict.fromkeys(["_experts", "_experts_forward"], "experts")
-NAMED_AS |= {"_linear_forward": "linear", "_linear_cross_entropy": "linear_cross_entropy"}
+NAMED_AS |= dict.fromkeys(["_linear_cross_entropy", "_linear_count_targets"], "linear_cross_entropy")
+NAMED_AS |= {"_linear_forward": "linear"}
 
 
 def tensor_names(sample):

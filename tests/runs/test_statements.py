@@ -205,7 +205,7 @@ def test_every_op_joins_a_run_by_its_declaration(device, name):
 
 def test_only_ops_written_in_python_stay_outside():
     outside = {kind.op_name for overload, kind in DECLARED.items() if not native.Run.has_op(overload.name())}
-    assert outside == {"linear_cross_entropy", "_linear_cross_entropy"}
+    assert outside == {"linear_cross_entropy", "_linear_cross_entropy", "_linear_count_targets"}
 
 
 def test_a_product_that_the_library_fails_is_named():

@@ -10,8 +10,9 @@ from fusedops.ops.traits import Lowering
 library.define(
     "_linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
     "Tensor? row_weights=None, bool for_x=False, bool for_weight=False, bool for_bias=False, "
-    "float scale=1.0, float softcap=0.0) -> (Tensor, Tensor, Tensor, Tensor)"
+    "float scale=1.0, float softcap=0.0, Tensor? count=None) -> (Tensor, Tensor, Tensor, Tensor)"
 )
+library.define("_linear_count_targets(Tensor target, int ignore_index, int classes) -> Tensor")
 
 
 class LossLayer(Call):
@@ -31,12 +32,27 @@ class ChunkedLossCall(LossLayer, op="_linear_cross_entropy"):
     for_x: bool = False
     for_weight: bool = False
     for_bias: bool = False
+    count: Operand | None = None  # a `CountTargetsCall`'s result, which spares the host a wait
+
+    lowering = Lowering.ANY_STRIDES
+    on_host = ("count",)
 
     def fake(self) -> tuple[Tensor, ...]:
         x, weight = self.x, self.weight
         wanted = ((x.shape, self.for_x), (weight.shape, self.for_weight), (weight.shape[0], self.for_bias))
         gradients = (x.new_empty(shape if needed else 0) for shape, needed in wanted)
         return x.new_empty(x.shape[0], dtype=torch.float32), *gradients
+
+
+class CountTargetsCall(Call, op="_linear_count_targets"):
+    """Checks the targets. Gives the number that are not ignored, on the host, which waits for it."""
+
+    target: Operand
+    ignore_index: int
+    classes: int
+
+    def fake(self) -> Tensor:
+        return self.target.new_empty((), device="cpu")
 
 
 class Logits(Call):

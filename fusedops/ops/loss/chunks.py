@@ -6,9 +6,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from fusedops.ops.call import Call
 from fusedops.ops.library import TYPE_NUMBERS, library
 from fusedops.ops.linear.matrices import addressable
-from fusedops.ops.loss.calls import ChunkedLossCall, LossLayer, RowLossCall
+from fusedops.ops.loss.calls import ChunkedLossCall, CountTargetsCall, LossLayer, RowLossCall
 from fusedops.ops.registration import require_one_device
 
 # The weight's gradient is rounded once for each chunk, so their number is bounded. Fewer rows would slow the products.
@@ -29,7 +30,7 @@ def check(call: LossLayer) -> None:
     require(weight.dim() == 2 and weight.shape[0] > 0, "weight must be [classes, inputs], with at least one class")
     require(-math.inf < call.scale < math.inf, f"scale is {call.scale}, but must be finite")
     require(0 <= call.softcap < math.inf, f"softcap is {call.softcap}, but must be finite and not negative")
-    require_one_device("linear_cross_entropy", tensors.values())
+    require_one_device("linear_cross_entropy", call)
     wanted = {
         "weight": (x.dtype, (weight.shape[0], x.shape[-1])),
         "target": (torch.int64, x.shape[:-1]),
@@ -42,16 +43,22 @@ def check(call: LossLayer) -> None:
             require(tensor.shape == shape, f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
 
 
-def _counted_rows(target: Tensor, ignore_index: int, classes: int) -> Tensor | None:
-    """None for all rows. A CUDA graph cannot read the targets, so there the kernel ignores rows one by one."""
+def _require_storage(call: Call) -> None:
+    for name, tensor in call.tensors().items():
+        is_freed = tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+        require(not is_freed, f"{name} has no storage: it was freed or resized")
+
+
+def count_targets(target: Tensor, ignore_index: int, classes: int) -> int:
+    """A CUDA graph cannot read the targets, so there all count, and the kernel ignores rows one by one."""
     if target.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
+        return len(target)
     counted = target != ignore_index
     stray = counted & ((target < 0) | (target >= classes))
     count, strays = torch.stack([counted, stray]).sum(1).tolist()
     if strays:
         require(False, f"target holds {target[stray][0].item()}, but there are {classes} classes")
-    return None if count == len(target) else torch.nonzero_static(counted, size=count)[:, 0]
+    return count
 
 
 def _over_classes(gradients: Tensor, weight: Tensor) -> Tensor:
@@ -66,14 +73,12 @@ def _over_classes(gradients: Tensor, weight: Tensor) -> Tensor:
 @torch.no_grad()
 def in_chunks(call: ChunkedLossCall) -> tuple[Tensor, ...]:
     check(call)
-    for name, tensor in call.tensors().items():
-        is_freed = tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
-        require(not is_freed, f"{name} has no storage: it was freed or resized")
+    _require_storage(call)
     x, weight, bias = addressable(call.x), addressable(call.weight), call.bias
     losses, dx, d_weight, d_bias = call.fake()  # on real tensors, it allocates
     classes = len(weight)
-    rows = _counted_rows(call.target, call.ignore_index, classes)
-    count = len(x if rows is None else rows)
+    count = count_targets(call.target, call.ignore_index, classes) if call.count is None else int(call.count)
+    rows = None if count == len(x) else torch.nonzero_static(call.target != call.ignore_index, size=count)[:, 0]
     for result in [losses, dx] * (rows is not None) + [d_weight] * (count == 0):
         result.zero_()
     bias_sums = d_bias.new_zeros(d_bias.shape, dtype=torch.float32)
@@ -105,4 +110,13 @@ def in_chunks(call: ChunkedLossCall) -> tuple[Tensor, ...]:
     return losses, dx, d_weight, d_bias.copy_(bias_sums)
 
 
+def count_on_host(call: CountTargetsCall) -> Tensor:
+    require(call.target.dtype == torch.int64 and call.target.dim() == 1, "target must be an int64 vector")
+    _require_storage(call)
+    return torch.tensor(count_targets(*call.arguments()), device="cpu")
+
+
 library.impl("_linear_cross_entropy", lambda *args: in_chunks(ChunkedLossCall.bind(*args)), "CompositeExplicitAutograd")
+library.impl(
+    "_linear_count_targets", lambda *args: count_on_host(CountTargetsCall.bind(*args)), "CompositeExplicitAutograd"
+)
