@@ -74,10 +74,16 @@ def _hoist(node: Node, seen: set[Node]) -> None:
     """Moves the node to just after its operands, and first so moves the plain integer ops that make those."""
     seen.add(node)
     for operand in node.all_input_nodes:
-        is_aten = getattr(operand.target, "namespace", "") == "aten"
-        is_plain = is_aten and torch.Tag.nondeterministic_seeded not in operand.target.tags  # type: ignore[union-attr]
-        if is_plain and operand not in seen and is_tensor(operand) and not value(operand).is_floating_point():
+        if operand not in seen and _is_integer_work(operand):
             _hoist(operand, seen)
     place = max([*node.all_input_nodes, *node.graph.find_nodes(op="placeholder")[-1:]])
     if place.next is not node:
         place.append(node)
+
+
+def _is_integer_work(node: Node) -> bool:
+    if not is_tensor(node):
+        return node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymInt)
+    is_aten = getattr(node.target, "namespace", "") == "aten"
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_aten and not is_random and not value(node).is_floating_point()
