@@ -234,7 +234,9 @@ def check_training(step: Callable[..., Any], model: Any, inputs: dict[str, Any])
 
 
 def _in_float32(model: Any) -> Any:
-    exact = copy.deepcopy(model).float()
+    exact = torch.nn.Module.float(copy.deepcopy(model))
+    if not hasattr(exact, "set_attn_implementation"):  # diffusers'
+        return exact
     exact.set_experts_implementation("eager")
     exact.set_attn_implementation("sdpa" if exact._supports_sdpa else "eager")
     return exact
@@ -245,10 +247,8 @@ def error_of(workload: Workload, model: Any, inputs: dict[str, Any], result: Any
     """Of the last token's logits, for the same prefix, or of the first samples' real tokens."""
     # A quantised model is compared with the one that it was made from.
     exact = replace(workload, quantised="").model(model.device).float() if workload.quantised else _in_float32(model)
-    few = {
-        name: x[:CHECKED_SAMPLES].float() if x.is_floating_point() else x[:CHECKED_SAMPLES]
-        for name, x in inputs.items()
-    }
+    samples = slice(CHECKED_SAMPLES if workload.batch > 1 else None)  # an image's positions have no axis of samples
+    few = {name: x[samples].float() if x.is_floating_point() else x[samples] for name, x in inputs.items()}
     if workload.job == "decode":
         text = result.sequences[:CHECKED_SAMPLES, :-1]
         whole = (

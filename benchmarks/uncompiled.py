@@ -17,7 +17,8 @@ def run(names: Sequence[str], device: torch.device) -> Iterator[Result]:
     """It leaves out a model that has no attention interface, and a workload that differs only in its compiled cache."""
     hf.logging.set_verbosity_error()
     for name in names:
-        if ALL[name].cache_length is None and ALL[name].model(torch.device("meta"))._can_set_attn_implementation():
+        has_interface = getattr(ALL[name].model(torch.device("meta")), "_can_set_attn_implementation", None)
+        if ALL[name].cache_length is None and has_interface and has_interface():
             yield _measure(name, ALL[name], device)
             torch.cuda.empty_cache()
 

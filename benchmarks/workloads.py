@@ -88,6 +88,41 @@ def whisper_small() -> Any:
     return hf.AutoConfig.for_model("whisper", d_model=768, **sizes)
 
 
+@dataclass(frozen=True)
+class Diffusion:
+    """A transformer of diffusers', in place of a configuration."""
+
+    name: str
+    sizes: dict[str, int]
+    shapes: dict[str, tuple[int, ...]]  # of its inputs
+
+    def model(self, dtype: torch.dtype) -> Any:
+        import diffusers  # only these rows need it
+
+        return torch.nn.Module.to(getattr(diffusers, self.name)(**self.sizes), dtype)
+
+    def inputs(self, generator: torch.Generator, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+            if name.endswith("_ids"):
+                return torch.randint(64, shape, generator=generator).to(device, torch.float32)
+            return (torch.rand if name == "timestep" else torch.randn)(shape, generator=generator).to(device, dtype)
+
+        return {name: draw(name, shape) for name, shape in self.shapes.items()}
+
+
+def flux() -> Diffusion:
+    """Three of its double blocks and six of its single ones, for one image of 1,024 pixels a side."""
+    tokens = {"hidden_states": (1, 4096, 64), "encoder_hidden_states": (1, 512, 4096)}
+    rest = {"img_ids": (4096, 3), "txt_ids": (512, 3), "pooled_projections": (1, 768), "timestep": (1,)}
+    return Diffusion("FluxTransformer2DModel", {"num_layers": 3, "num_single_layers": 6}, tokens | rest)
+
+
+def wan() -> Diffusion:
+    """Four layers of Wan 2.1 1.3B, for 81 frames of 480p."""
+    shapes = {"hidden_states": (1, 16, 21, 60, 104), "encoder_hidden_states": (1, 512, 4096), "timestep": (1,)}
+    return Diffusion("WanTransformer3DModel", {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 4}, shapes)
+
+
 def ragged_lengths(batch: int, length: int, generator: torch.Generator) -> Tensor:
     """Log-normal with a median of 0.3 x length. The first is full."""
     lengths = (0.3 * length * torch.exp(0.6 * torch.randn(batch, generator=generator))).clamp(4, length).long()
@@ -118,7 +153,10 @@ class Workload:
             config.use_cache = self.job == "decode"
         torch.manual_seed(0)
         with device:
-            model = self.head.from_config(config, dtype=self.dtype, attn_implementation=attention)
+            if isinstance(config, Diffusion):
+                model = config.model(self.dtype)
+            else:
+                model = self.head.from_config(config, dtype=self.dtype, attn_implementation=attention)
         if self.lora:
             import peft  # only these rows need it
 
@@ -136,11 +174,13 @@ class Workload:
         return model.train(self.job == "train")
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
-        generator = torch.Generator().manual_seed(0)
+        generator, config = torch.Generator().manual_seed(0), self.config()
+        if isinstance(config, Diffusion):
+            return config.inputs(generator, device, self.dtype)
         if not self.length:
             return {"pixel_values": torch.randn(self.batch, 3, 224, 224, generator=generator).to(device, self.dtype)}
         ids = torch.randint(1000, 20000, (self.batch, self.length), generator=generator)
-        mask, config = torch.ones_like(ids), self.config()
+        mask = torch.ones_like(ids)
         if hasattr(config, "num_mel_bins"):
             sound = torch.randn(self.batch, config.num_mel_bins, 3000, generator=generator)
             return {"input_features": sound.to(device, self.dtype), "decoder_input_ids": ids.to(device)}
@@ -197,6 +237,10 @@ GPU = {
     "bert-64x512-ragged": Workload(hf.BertConfig, 64, 512, ragged=True, settings=SKIPPING),
     "modernbert-16x2048-ragged": Workload(hf.ModernBertConfig, 16, 2048, ragged=True, settings=SKIPPING),
     "vit-128": Workload(hf.ViTConfig, 128),
+    "dinov2large-48": Workload(named("dinov2", hidden_size=1024, num_hidden_layers=12, num_attention_heads=16), 48),
+    "flux-1024px": Workload(flux, 1),
+    "flux-fp8-1024px": Workload(flux, 1, quantised="fp8"),
+    "wan-480p": Workload(wan, 1),
     "gpt2-16x1024": Workload(hf.GPT2Config, 16, 1024, settings=(*DECODER, "max-autotune")),
     "llama1b-1x300": Workload(llama_1b, 1, 300, settings=(*USUAL, *GRAPHED, "flex-reduce-overhead")),
     "llama1b-4x2048": Workload(llama_1b, 4, 2048, settings=DECODER),

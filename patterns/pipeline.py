@@ -26,7 +26,7 @@ from fusedops.patterns.graph.canonical import canonicalise
 from fusedops.patterns.graph.edit import Edit, Editor
 from fusedops.patterns.graph.layout import refresh_aliases
 from fusedops.patterns.graph.nodes import CASTS, aten, has_bytes, is_opaque
-from fusedops.patterns.linear import loss, patches, plain, with_norm, with_rotary
+from fusedops.patterns.linear import concatenations, loss, patches, plain, with_norm, with_rotary
 from fusedops.patterns.linear import match as linear
 from fusedops.patterns.linear.deferral import defer_logits
 from fusedops.patterns.misses import near_miss
@@ -36,7 +36,7 @@ from fusedops.patterns.padding import skip_padding
 from fusedops.patterns.quantised import layers
 from fusedops.patterns.quantised.products import read_bytes
 from fusedops.patterns.quantised.rounding import join_rounding
-from fusedops.patterns.rotary import cache, head_norm
+from fusedops.patterns.rotary import cache, head_norm, pieces
 from fusedops.patterns.rotary import match as rotary
 from fusedops.patterns.rotary.leftovers import unfused_rotary
 from fusedops.patterns.training.finish import finish
@@ -73,6 +73,7 @@ SPELLINGS = [
 ADAPTERS = [Join("linear", (aten.add,), spell_adapter, in_training=True)]
 JOINS = [
     Join("linear", (aten.conv2d,), patches.patches_as_rows),
+    Join("rotary", (RotaryCall.op,), pieces.turn_each_piece),
     Join("rotary", (RotaryCall.op,), head_norm.join_head_norm),
     Join("norm", (NormCall.op, AddNormCall.op), narrow_result, in_training=True),
     Join("linear", (aten.linear,), plain.join_siblings, in_training=True),
@@ -88,6 +89,7 @@ LATE_JOINS = [
     Join("linear", (RotaryCall.op,), with_rotary.join_rotary, in_training=True),
     Join("linear", (aten.linear, LinearCall.op), read_adapters, in_training=True),
     Join("linear", (aten.linear, LinearCall.op), read_bytes),
+    Join("linear", (aten.linear, LinearCall.op), concatenations.read_in_place),
     Join("linear", (NormCall.op, AddNormCall.op), with_norm.join_norm),
     Join("linear", (aten.linear, aten.addmm), plain.take_short_product, in_training=True),
     Join("linear", (aten.linear, aten.addmm), plain.take_long_product, in_training=True),
@@ -96,6 +98,7 @@ LATE_JOINS = [
     Join("linear", SIBLINGS, read_adapters, in_training=True),
     Join("linear", SIBLINGS, read_bytes),
     Join("norm", CASTS, join_rounding),
+    Join("linear", (aten.cat,), concatenations.write_in_place),  # last, since no other join knows what it writes
 ]
 
 

@@ -4,7 +4,7 @@
 
 namespace fusedops {
 
-enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu, kGeluSigmoid };
+enum class Activation : int { kNone, kRelu, kGelu, kGeluTanh, kSilu, kGeluSigmoid, kReluSquared };
 
 // The tanh form of GELU is x * sigmoid(x * (kGeluTanhLinear + kGeluTanhCubic * x^2)).
 constexpr float kGeluTanhLinear = 1.5957691216057308f;
@@ -65,6 +65,7 @@ struct HeadRotation {
   Index sample_stride, token_stride;
   const void* gains[2];  // if present, each head is first RMS-normalised, and scaled by gain + gain_offset
   float eps, gain_offset;
+  bool interleaved;  // channels (2i, 2i + 1) are a pair instead; only the tiled kernel does that
 };
 
 // Where a rotated group's second and third results go instead: token i to row slots[i] of [samples, heads, capacity,

@@ -6,12 +6,21 @@
 
 namespace fusedops {
 
-// total = dropout(x) + residual, rounded to total's type;  y = normalise(total) * (weight + weight_offset) + bias
+// Which of an operand's rows goes with a row of x. It has one for all, or for each sample, position or token.
+struct Sharing {
+  unsigned every, count;
+
+  FUSEDOPS_INLINE constexpr bool varies() const { return count > 1; }
+  FUSEDOPS_INLINE constexpr Index row_for(Index row) const { return varies() ? unsigned(row) / every % count : 0; }
+};
+
+// total = dropout(x) * gate + residual, rounded to total's type
+// y = normalise(total) * (weight + weight_offset) + bias
 struct NormProblem {
   Rows x, residual;
-  Rows weight, bias;  // one row each
-  Rows y;             // may be x
-  Rows total;         // always has a type; its data is null when nobody reads it
+  Rows weight, bias;
+  Rows y;      // may be x
+  Rows total;  // always has a type; its data is null when nobody reads it
   Index rows;
   int width;
   float eps;
@@ -20,13 +29,15 @@ struct NormProblem {
   Dropout dropout;
   Rows y_copy;         // if present, y once more in another type, as a linear under autocast reads it
   Float8Rows rounded;  // on Hopper, if present, y goes here instead
+  Rows gate;
+  Sharing of_weight, of_bias, of_gate;
 };
 
 // The row's mean and variance are worked out again from `total`, which costs less than storing them.
 struct NormGradients {
   Rows total, weight;
   Rows dy, d_total;     // the second is absent if nothing read the total
-  Rows dx, d_residual;  // the second is absent unless dropout or its type sets it apart from dx
+  Rows dx, d_residual;  // the second is absent unless dropout, a gate or its type sets it apart from dx
   ColumnSums sums;      // of the weight and the bias
   Index rows;
   float eps;
@@ -34,6 +45,8 @@ struct NormGradients {
   float weight_offset;
   Dropout dropout;
   Rows dy_copy;  // if present, it is added to dy
+  Rows gate;
+  Sharing of_weight, of_gate;
 };
 
 }  // namespace fusedops

@@ -33,6 +33,7 @@ template <Activation kActivation>
 FUSEDOPS_INLINE Floats activate(Floats x) {
   if constexpr (kActivation == Activation::kNone) return x;
   if constexpr (kActivation == Activation::kRelu) return x < 0.f ? Floats{} : x;
+  if constexpr (kActivation == Activation::kReluSquared) return x < 0.f ? Floats{} : x * x;
   if constexpr (kActivation == Activation::kGelu) return x * normal_share(x);
   return x / (1.f + exp2(x * sigmoid_slope<kActivation>(x, -kLog2E)));
 }
@@ -42,6 +43,7 @@ template <Activation kActivation>
 FUSEDOPS_INLINE Floats through_activation(Floats dy, Floats x) {
   if constexpr (kActivation == Activation::kNone) return dy;
   if constexpr (kActivation == Activation::kRelu) return x <= 0.f ? Floats{} : dy;
+  if constexpr (kActivation == Activation::kReluSquared) return x <= 0.f ? Floats{} : 2.f * x * dy;
   if constexpr (kActivation == Activation::kGelu) {
     return dy * (normal_share(x) + x * kNormalPeak * exp2(x * x * (-0.5f * kLog2E)));
   }
@@ -60,7 +62,7 @@ struct KnownActivation {
 template <class Run, int kIndex = 0>
 void with_activation(Activation activation, Run run) {
   if (int(activation) == kIndex) return run(KnownActivation<Activation(kIndex)>{});
-  if constexpr (Activation(kIndex) != Activation::kGeluSigmoid) with_activation<Run, kIndex + 1>(activation, run);
+  if constexpr (Activation(kIndex) != Activation::kReluSquared) with_activation<Run, kIndex + 1>(activation, run);
 }
 
 }  // namespace fusedops::cpu::FUSEDOPS_ISA

@@ -23,7 +23,7 @@ namespace avx512 {
 extern const Kernels kKernels;
 void attention_on_vector_pairs(const AttentionProblem& problem, Index begin, Index end);
 void attention_on_tiles(const AttentionProblem& problem, Index begin, Index end);
-void product_on_tiles(const PairProduct& problem, Index begin, Index end, ScratchLine* scratch);
+void product_on_tiles(const PairProduct& problem, int worker, ScratchLine* scratch);
 }  // namespace avx512
 
 namespace {

@@ -60,8 +60,8 @@ void attention_on_tiles(const AttentionProblem& problem, Index begin, Index end)
   attention_in_pairs<TilePairs>(problem, begin, end);
 }
 
-void product_on_tiles(const PairProduct& problem, Index begin, Index end, ScratchLine* scratch) {
-  pair_product(problem, begin, end, scratch);
+void product_on_tiles(const PairProduct& problem, int worker, ScratchLine* scratch) {
+  pair_product(problem, worker, scratch);
 }
 #endif
 

@@ -50,20 +50,36 @@ struct LongProduct {
 // The side of the blocks that products of bf16 pairs are made in.
 constexpr int kPairBlock = 32;
 
-// Layers in bf16, with at least one block of rows, and whole blocks of inputs and columns. An item is one block of
-// columns, for as many rows as stay in L2.
+// Layers in bf16, with at least one block of rows, and whole blocks of inputs and columns. An item is a chunk of rows
+// for one range of columns, whose weights stay in L2 from item to item.
 struct PairProduct {
-  LinearGroup group;
+  static constexpr int kChunkRows = 2 * kPairBlock;
 
-  FUSEDOPS_INLINE Index block_rows() const {
-    constexpr Index kMostElements = 400 << 10, kLeastRows = 256;
-    const Index rows = group.parts[0].epilogue.rows, most = greater(kMostElements / group.parts[0].depth, kLeastRows);
-    return ceil_div<Index>(ceil_div(rows, ceil_div(rows, most)), kPairBlock) * kPairBlock;
+  // How many of a worker's items are taken. AMX's speed differs widely among a shared host's cores, so a worker that
+  // has finished its own takes the others'.
+  struct alignas(64) Progress {
+    Index taken;
+  };
+
+  LinearGroup group;
+  int workers;
+  Progress* progress;  // one for each
+
+  FUSEDOPS_INLINE Index rows() const { return group.parts[0].epilogue.rows; }
+  FUSEDOPS_INLINE Index chunks() const { return ceil_div<Index>(rows(), kChunkRows); }
+
+  // For one block of columns.
+  FUSEDOPS_INLINE Index panel_lines() const { return Index(group.parts[0].depth) * (1 + group.parts[0].is_gated()); }
+
+  // A worker turns a range's weights for itself, so it should have enough rows to repay that.
+  FUSEDOPS_INLINE Index ranges() const {
+    constexpr Index kMostLines = 8 << 10, kLeastRows = 256;
+    const Index blocks = group.tiles(kPairBlock), to_fit = ceil_div(blocks * panel_lines(), kMostLines);
+    return lesser(blocks, greater(to_fit, ceil_div(workers * kLeastRows, rows())));
   }
-  FUSEDOPS_INLINE Index items() const {
-    return ceil_div(group.parts[0].epilogue.rows, block_rows()) * group.tiles(kPairBlock);
+  FUSEDOPS_INLINE Index scratch_lines() const {
+    return ceil_div<Index>(group.tiles(kPairBlock), ranges()) * panel_lines();
   }
-  FUSEDOPS_INLINE Index scratch_lines() const { return 2 * Index(group.parts[0].depth); }
 };
 
 // With more rows, it pays to widen 8-bit weights for BLAS.
@@ -132,7 +148,7 @@ struct Kernels {
   void (*column_sums)(const ColumnSums&, Index begin, Index end);
 
   // Null without AMX.
-  void (*pair_product)(const PairProduct&, Index begin, Index end, ScratchLine* scratch) = nullptr;
+  void (*pair_product)(const PairProduct&, int worker, ScratchLine* scratch) = nullptr;
 };
 
 // Whole panels of the widest build.

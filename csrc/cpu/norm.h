@@ -42,8 +42,8 @@ class NormRow {
   void normalise(Index row) {
     start(row);
     each_piece([&](const float* values, int column, int count) {
-      const float* weight = floats_of(buffers_[0], problem_.weight, 0, column, count);
-      const float* bias = floats_of(buffers_[1], problem_.bias, 0, column, count);
+      const float* weight = floats_of(buffers_[0], problem_.weight, problem_.of_weight.row_for(row), column, count);
+      const float* bias = floats_of(buffers_[1], problem_.bias, problem_.of_bias.row_for(row), column, count);
       for (int i = 0; i < count; i += kLanes) {
         Floats y = normalised(load(values + i));
         if (weight) y *= load(weight + i) + problem_.weight_offset;
@@ -100,6 +100,10 @@ class NormRow {
     const float* x = floats_of(buffers_[0], problem_.x, row_, column, count);
     if (problem_.dropout.is_on()) {
       drop(problem_.dropout, buffers_[0], x, row_, column, count);
+      x = buffers_[0];
+    }
+    if (const float* gate = floats_of(buffers_[1], problem_.gate, problem_.of_gate.row_for(row_), column, count)) {
+      for (int i = 0; i < count; i += kLanes) store(buffers_[0] + i, load(x + i) * load(gate + i));
       x = buffers_[0];
     }
     const float* residual = floats_of(buffers_[1], problem_.residual, row_, column, count);

@@ -42,6 +42,9 @@ class NormGradientRow {
       add_to_partial(problem_.sums, 1, worker, column, dy, count);
       store_floats(problem_.d_residual, row, column, g_, count);
       if (problem_.dropout.is_on()) drop(problem_.dropout, g_, g_, row, column, count);
+      if (const float* gate = floats_of(buffers_[1], problem_.gate, problem_.of_gate.row_for(row), column, count)) {
+        for (int i = 0; i < count; i += kLanes) store(g_ + i, load(g_ + i) * load(gate + i));
+      }
       store_floats(problem_.dx, row, column, g_, count);
     });
   }
@@ -54,7 +57,7 @@ class NormGradientRow {
       for (int i = 0; i < count; i += kLanes) store(buffers_[0] + i, load(dy + i) + load(more + i));
       dy = buffers_[0];
     }
-    const float* weight = floats_of(buffers_[1], problem_.weight, 0, column, count);
+    const float* weight = floats_of(buffers_[1], problem_.weight, problem_.of_weight.row_for(row), column, count);
     for (int i = 0; i < count; i += kLanes) {
       store(g_ + i, weight ? load(dy + i) * (load(weight + i) + problem_.weight_offset) : load(dy + i));
     }

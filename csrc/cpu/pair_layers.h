@@ -1,5 +1,5 @@
-// bf16 layers on AMX. x is read where it lies. The weights of one block of columns are turned into a panel, which
-// serves many rows, and each block of sums goes through the epilogue while it is in L1.
+// bf16 layers on AMX. A block of x's rows is read where it lies, and stays in L1 while a range of the weights, turned
+// into panels, passes by. Each block of sums goes through the epilogue under the next one's products.
 #pragma once
 
 #include "cpu/activation.h"
@@ -25,69 +25,113 @@ inline void turn_weights(PairRow* panel, const Rows& weight, int column, int dep
   }
 }
 
-// Asks for one of `shares` parts of a block of columns' weights.
-FUSEDOPS_INLINE void prefetch_weights(const Rows& weight, int column, int depth, int share, int shares) {
-  for (int own = share * kPairBlock / shares; own < (share + 1) * kPairBlock / shares; ++own) {
-    for (int first = 0; first < depth; first += kPairBlock)
-      __builtin_prefetch(entry_of(weight, column + own, first), 0, 2);
+// A block of sums on its way through the epilogue, a few rows at a time.
+template <Activation kActivation>
+class PendingBlock {
+ public:
+  PanelRow sums[kPairBlock], up[kPairBlock];
+
+  // The block's first row is row `start` of the result, and those before `skipped` are stored already.
+  FUSEDOPS_INLINE void begin(const LinearProblem& part, Index start, int skipped, int column) {
+    const EpilogueProblem& after = part.epilogue;
+    y_ = {entry_of(after.y, start, column), after.y.stride};
+    residual_ = {after.residual.data ? entry_of(after.residual, start, column) : nullptr, after.residual.stride};
+    is_gated_ = part.is_gated();
+    next_ = skipped;
+    for (int v = 0; v < kPanelVectors; ++v)
+      bias_[v] = after.bias.data ? read(after.bias, 0, column + v * kLanes) : Floats{};
   }
-}
+
+  __attribute__((target("avx512bf16"))) FUSEDOPS_INLINE void finish(int rows) {
+    const Rows y = y_, residual = residual_;
+    const int first = next_, end = next_ = lesser(first + rows, kPairBlock);
+    for (int row = first; row < end; ++row) {
+      PanelRow values;
+      FUSEDOPS_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        values[v] = activate<kActivation>(sums[row][v] + bias_[v]);
+        if (is_gated_) values[v] *= up[row][v];
+        if (residual.data) values[v] += read(residual, row, v * kLanes);
+      }
+      _mm512_storeu_si512(entry_of(y, row, 0), __m512i(_mm512_cvtne2ps_pbh(values[1], values[0])));
+    }
+  }
+
+ private:
+  FUSEDOPS_INLINE static Floats read(const Rows& matrix, Index row, int column) {
+    return load_as(entry_of(matrix, row, column), Dtype::kBFloat16, 0);
+  }
+
+  PanelRow bias_;
+  Rows y_ = {}, residual_ = {};
+  int next_ = kPairBlock;
+  bool is_gated_ = false;
+};
+
+// Under one block's products: the last block's epilogue, and requests for this one's lines of y and for the weights
+// that are turned next.
+template <Activation kActivation>
+struct UnderProducts {
+  PendingBlock<kActivation>* pending;
+  Rows y, weight;  // from the block's corner on; either may be absent
+  int rows_a_step, row = 0, depth = 0;
+
+  __attribute__((target("avx512bf16"))) FUSEDOPS_INLINE void operator()() {
+    pending->finish(rows_a_step);
+    for (const int end = lesser(row + rows_a_step, kPairBlock); y.data && row < end; ++row)
+      __builtin_prefetch(entry_of(y, row, 0), 0, 2);
+    for (int own = 0; weight.data && own < kPairBlock; ++own) __builtin_prefetch(entry_of(weight, own, depth), 0, 2);
+    depth += kPairBlock;
+  }
+};
 
 template <Activation kActivation>
-__attribute__((target("avx512bf16"))) void finish_block(const LinearProblem& part, const PanelRow* sums,
-                                                        const PanelRow* up, Index first_row, int rows, int column) {
-  const EpilogueProblem after = part.epilogue;
-  const bool is_gated = part.is_gated();
-  const auto read = [&](const Rows& matrix, Index row, int v) {
-    return load_as(entry_of(matrix, row, column), Dtype::kBFloat16, v * kLanes);
-  };
-  PanelRow bias = {};
-  for (int v = 0; v < kPanelVectors && after.bias.data; ++v) bias[v] = read(after.bias, 0, v);
-  for (int row = 0; row < rows; ++row) {
-    PanelRow y;
-    FUSEDOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      y[v] = activate<kActivation>(sums[row][v] + bias[v]);
-      if (is_gated) y[v] *= up[row][v];
-      if (after.residual.data) y[v] += read(after.residual, first_row + row, v);
-    }
-    _mm512_storeu_si512(entry_of(after.y, first_row + row, column), __m512i(_mm512_cvtne2ps_pbh(y[1], y[0])));
-  }
-}
-
-inline void multiply_columns(const LinearProblem& part, int column, Index first_row, Index end, PairRow* panel) {
-  const int depth = part.depth, blocks = ceil_div<Index>(end - first_row, kPairBlock);
-  PairRow* up_panel = panel + depth / 2;
-  turn_weights(panel, part.weight, column, depth);
-  if (part.is_gated()) turn_weights(up_panel, part.up_weight, column, depth);
-  for (int block = 0; block < blocks; ++block) {
-    // The last block starts early enough to be whole.
-    const Index row = first_row + block * kPairBlock, start = lesser(row, end - kPairBlock);
-    const PairMatrix x = {entry_of(part.x, start, 0), part.x.stride * Index(sizeof(short))};
-    PanelRow sums[kPairBlock], up[kPairBlock];
-    for (int i = 0; i < kPairBlock; ++i) __builtin_prefetch(entry_of(part.epilogue.y, start + i, column), 1, 2);
-    TilePairs::multiply(sums, x, kPairBlock, panel, depth);
-    prefetch_weights(part.weight, column + kPairBlock, depth, block, blocks);
-    if (part.is_gated()) {
-      TilePairs::multiply(up, x, kPairBlock, up_panel, depth);
-      prefetch_weights(part.up_weight, column + kPairBlock, depth, block, blocks);
-    }
-    const int done = row - start;
-    with_activation(part.epilogue.activation, [&](auto known) {
-      finish_block<known.kActivation>(part, sums + done, up + done, row, kPairBlock - done, column);
-    });
-  }
-}
-
-inline void pair_product(const PairProduct& problem, Index begin, Index end, ScratchLine* scratch) {
-  const TilePairs in_use;
+__attribute__((target("avx512bf16"))) void multiply_item(const PairProduct& problem, Index item, PairRow* panels,
+                                                         bool turns) {
   const LinearGroup& group = problem.group;
-  const Index across = group.tiles(kPairBlock), block_rows = problem.block_rows();
-  for (Index item = begin; item < end; ++item) {
-    const auto [part, column] = group.tile(item % across, kPairBlock);
-    const Index row = item / across * block_rows;
-    multiply_columns(group.parts[part], column, row, lesser(row + block_rows, group.parts[0].epilogue.rows),
-                     reinterpret_cast<PairRow*>(scratch));
+  const Index range = item / problem.chunks(), first_row = item % problem.chunks() * PairProduct::kChunkRows;
+  const Index end_row = lesser(first_row + PairProduct::kChunkRows, problem.rows());
+  const Index blocks = group.tiles(kPairBlock), ranges = problem.ranges();
+  const int depth = group.parts[0].depth, rows_a_step = ceil_div(kPairBlock, depth / kPairBlock);
+  PendingBlock<kActivation> pending;
+  for (Index row = first_row; row < end_row; row += kPairBlock, turns = false) {
+    const Index start = lesser(row, problem.rows() - kPairBlock);  // the last block starts early enough to be whole
+    PairRow* panel = panels;
+    for (int block = blocks * range / ranges, end = blocks * (range + 1) / ranges; block < end; ++block) {
+      const LinearGroup::Tile tile = group.tile(block, kPairBlock);
+      const LinearProblem& part = group.parts[tile.part];
+      const PairMatrix x = {entry_of(part.x, start, 0), part.x.stride * Index(sizeof(short))};
+      const bool has_next = turns && tile.column + kPairBlock < part.epilogue.columns;
+      for (int is_up = 0; is_up <= part.is_gated(); ++is_up, panel += depth / 2) {
+        const Rows &weight = is_up ? part.up_weight : part.weight, &y = part.epilogue.y;
+        if (turns) turn_weights(panel, weight, tile.column, depth);
+        UnderProducts<kActivation> meanwhile = {
+            &pending,
+            {is_up ? nullptr : entry_of(y, start, tile.column), y.stride},
+            {has_next ? entry_of(weight, tile.column + kPairBlock, 0) : nullptr, weight.stride},
+            rows_a_step};
+        TilePairs::multiply<false, true>(is_up ? pending.up : pending.sums, x, kPairBlock, panel, depth, meanwhile);
+      }
+      pending.begin(part, start, row - start, tile.column);
+    }
+  }
+  pending.finish(kPairBlock);
+}
+
+inline void pair_product(const PairProduct& problem, int worker, ScratchLine* scratch) {
+  const TilePairs in_use;
+  const Index items = problem.ranges() * problem.chunks();
+  Index turned = -1;  // the range that the scratch holds
+  for (int turn = 0; turn < problem.workers; ++turn) {
+    const int owner = (worker + turn) % problem.workers;
+    const Index first = items * owner / problem.workers, end = items * (owner + 1) / problem.workers;
+    for (Index item; (item = first + __atomic_fetch_add(&problem.progress[owner].taken, 1, __ATOMIC_RELAXED)) < end;) {
+      with_activation(problem.group.parts[0].epilogue.activation, [&](auto known) {
+        multiply_item<known.kActivation>(problem, item, reinterpret_cast<PairRow*>(scratch),
+                                         turned != item / problem.chunks());
+      });
+      turned = item / problem.chunks();
+    }
   }
 }
 

@@ -57,9 +57,16 @@ class TilePairs {
   }
   __attribute__((target("amx-tile"))) ~TilePairs() { _tile_release(); }
 
-  template <bool kAdds = false>
-  __attribute__((target("amx-tile,amx-bf16"))) static void multiply(PanelRow* c, PairMatrix a, int rows,
-                                                                    const PairRow* b, int depth) {
+  struct Idle {
+    FUSEDOPS_INLINE void operator()() const {}
+  };
+
+  // `meanwhile` is called after each block of depth, to give the vector units work while the tiles multiply. With
+  // kStreams, b is read once, and leaves L1 to a.
+  template <bool kAdds = false, bool kStreams = false, class Meanwhile = Idle>
+  __attribute__((target("amx-tile,amx-bf16,avx512bf16"))) static void multiply(PanelRow* c, PairMatrix a, int rows,
+                                                                               const PairRow* b, int depth,
+                                                                               Meanwhile&& meanwhile = {}) {
     constexpr int kSide = 16;
     asm volatile("" ::: "memory");  // GCC does not know that a tile's load reads memory
     for (int row = 0; row < rows; row += kPairBlock) {
@@ -76,14 +83,18 @@ class TilePairs {
       }
       for (int pair = 0; pair < depth / 2; pair += kSide) {
         _tile_loadd(4, a.at(row, pair), a.row_bytes);
-        _tile_loadd(6, &b[pair][0], sizeof(PairRow));
+        if constexpr (kStreams) _tile_stream_loadd(6, &b[pair][0], sizeof(PairRow));
+        if constexpr (!kStreams) _tile_loadd(6, &b[pair][0], sizeof(PairRow));
         _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, &b[pair][1], sizeof(PairRow));
+        if constexpr (kStreams) _tile_stream_loadd(7, &b[pair][1], sizeof(PairRow));
+        if constexpr (!kStreams) _tile_loadd(7, &b[pair][1], sizeof(PairRow));
         _tile_dpbf16ps(1, 4, 7);
         _tile_loadd(5, a.at(row + kSide, pair), a.row_bytes);
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
+        meanwhile();
       }
+      asm volatile("" ::: "memory");
       _tile_stored(0, &c[row][0], sizeof(PanelRow));
       _tile_stored(1, &c[row][1], sizeof(PanelRow));
       _tile_stored(2, &c[row + kSide][0], sizeof(PanelRow));

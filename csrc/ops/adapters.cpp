@@ -97,8 +97,9 @@ std::string Adapters::schema() {
   return text;
 }
 
-void define_product(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results) {
-  library.def((start + Quantised::schema() + Adapters::schema() + ") -> " + results).c_str());
+void define_product(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results,
+                    const char* later) {
+  library.def((start + Quantised::schema() + Adapters::schema() + later + ") -> " + results).c_str());
 }
 
 void add_adapters(const Call& call, Operand& x, std::vector<Layer>& layers, Prologue& prologue,

@@ -25,8 +25,9 @@ struct Adapters {
   }
 };
 
-// For a schema that ends in the arguments of `Quantised`, and then these.
-void define_product(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results);
+// For a schema that ends in the arguments of `Quantised`, then these, and then any `later` ones.
+void define_product(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results,
+                    const char* later = "");
 
 // Checks the adapters, makes their first products, and gives the checked layers the second ones as terms. It may take
 // the prologue's steps on x.

@@ -261,11 +261,11 @@ Operand as_matrix(const Call& call, Operand x) {
 }
 
 Activation activation_named(const Call& call, const std::string& name) {
-  const char* const names[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "gelu_sigmoid"};
+  const char* const names[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "gelu_sigmoid", "relu2"};
   int index = 0;
   while (index < int(std::size(names)) && name != names[index]) ++index;
   call.require(index < int(std::size(names)), "activation is '", name,
-               "', but must be none, relu, gelu, gelu_tanh, gelu_sigmoid or silu");
+               "', but must be none, relu, relu2, gelu, gelu_tanh, gelu_sigmoid or silu");
   return Activation(index);
 }
 

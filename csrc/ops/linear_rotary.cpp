@@ -56,7 +56,8 @@ void project_and_rotate(const Call& call, Operand x, std::vector<Layer>& layers,
                       table.strides[2],
                       {r.norm.q_gain.data, r.norm.k_gain.data},
                       float(r.norm.eps),
-                      float(r.norm.gain_offset)};
+                      float(r.norm.gain_offset),
+                      r.interleaved};
     if (!caches.slots) return;
     group.caches = {{caches.keys.strided(), caches.values.strided()},
                     static_cast<const Index*>(caches.slots.data),
@@ -76,33 +77,102 @@ Index check_tables(const Call& call, const Operand& x, const Tensor& cos, const 
   return 2 * call.bounded(cos.size(2), "cos's last axis", 1 << 20);
 }
 
+// The arguments that say how a product's first heads are turned.
+struct Turning {
+  OptionalTensor cos, sin;
+  int64_t q_heads, k_heads;
+  OptionalTensor q_gain, k_gain;
+  double eps, gain_offset;
+
+  void take_from(Arguments& arguments) {
+    for (Tensor* table : {&cos, &sin}) arguments.take(*table);
+    arguments.take(q_heads), arguments.take(k_heads);
+    arguments.take(q_gain), arguments.take(k_gain);
+    arguments.take(eps), arguments.take(gain_offset);
+  }
+
+  // Of the layers' results y. It is checked.
+  Rotation rotation(const Call& call, const Operand& x, const std::vector<Tensor>& y, bool interleaved) const {
+    const Index dim = check_tables(call, x, cos, sin);
+    const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
+    const bool fits =
+        y.size() > 1 ? y[0].size(2) == q_columns && y[1].size(2) == k_columns : y[0].size(2) >= q_columns + k_columns;
+    call.require(q_columns > 0 && k_columns > 0 && fits, "the weights do not give ", q_heads, " and ", k_heads,
+                 " heads of ", dim, " channels");
+    const Tensor k = y.size() > 1 ? heads_of(y[1], 0, k_heads, dim) : heads_of(y[0], q_columns, k_heads, dim);
+    const Rotation r(heads_of(y[0], 0, q_heads, dim), k, over_heads(cos), over_heads(sin), interleaved,
+                     /*per_channel=*/false, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
+    check_rotation(call, r);
+    return r;
+  }
+};
+
 std::tuple<Tensor, Tensor, Tensor> linear_rotary(Tensor input, Tensor weight0, OptionalTensor bias0,
                                                  OptionalTensor weight1, OptionalTensor bias1, OptionalTensor weight2,
-                                                 OptionalTensor bias2, Tensor cos, Tensor sin, int64_t q_heads,
-                                                 int64_t k_heads, OptionalTensor q_gain, OptionalTensor k_gain,
-                                                 double eps, double gain_offset, const Quantised& quantised,
-                                                 const Adapters& adapters) {
+                                                 OptionalTensor bias2, const Turning& turning,
+                                                 const Quantised& quantised, const Adapters& adapters,
+                                                 bool interleaved) {
   Operand x("x", input);
   const Call call = quantised.call("_linear_rotary", x);
-  const Index dim = check_tables(call, x, cos, sin);
   call.require(weight1 || !weight2, "weight2 needs a weight1");
   std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
   check_layers(call, x, layers, "none", quantised);
-
-  const Index q_columns = call.bounded(q_heads, "q_heads") * dim, k_columns = call.bounded(k_heads, "k_heads") * dim;
-  const bool fits =
-      weight1 ? weight0.size(0) == q_columns && weight1.size(0) == k_columns : weight0.size(0) >= q_columns + k_columns;
-  call.require(q_columns > 0 && k_columns > 0 && fits, "the weights do not give ", q_heads, " and ", k_heads,
-               " heads of ", dim, " channels");
-
   std::vector<Tensor> y = empty_results(call, x, layers);
-  const Tensor k = weight1 ? heads_of(y[1], 0, k_heads, dim) : heads_of(y[0], q_columns, k_heads, dim);
-  const Rotation rotation(heads_of(y[0], 0, q_heads, dim), k, over_heads(cos), over_heads(sin), /*interleaved=*/false,
-                          /*per_channel=*/false, {{"q_gain", q_gain}, {"k_gain", k_gain}, eps, gain_offset});
-  check_rotation(call, rotation);
-  project_and_rotate(call, x, layers, y, rotation, checked_prologue(call, x, {}, quantised), adapters);
+  project_and_rotate(call, x, layers, y, turning.rotation(call, x, y, interleaved),
+                     checked_prologue(call, x, {}, quantised), adapters);
   while (y.size() < kMaxSiblings) y.push_back(call.or_nothing({}));
   return {y[0], y[1], y[2]};
+}
+
+// Along the first axis, unless the operand broadcasts along that.
+Operand sample_of(const Operand& all, Index sample) {
+  if (!all || all.size(0) == 1) return all;
+  Shape sizes = all.sizes;
+  sizes[0] = 1;
+  return all.view(sizes, all.strides, sample * all.stride(0));
+}
+
+// A sample's rows are evenly spaced in the results, but a batch's are not. So each sample has a launch.
+void linear_into(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
+                 Tensor weight2, OptionalTensor bias2, Tensor out0, Tensor out1, Tensor out2, int64_t start,
+                 OptionalTensor cos, OptionalTensor sin, int64_t q_heads, int64_t k_heads, OptionalTensor q_gain,
+                 OptionalTensor k_gain, double eps, double gain_offset, bool interleaved, const Quantised& quantised) {
+  const Operand x("x", input);
+  const Call call = quantised.call("_linear_into", x);
+  call.require(x.rank() == 3, "x must be [samples, tokens, channels]");
+  call.require(bool(cos) == bool(sin) && (cos || (!q_gain && !k_gain)), "cos goes with sin, and gains need both");
+  std::vector<Layer> layers = siblings(weight0, bias0, weight1, bias1, weight2, bias2);
+  check_layers(call, x, layers, "none", quantised);
+  call.bounded(x.size(2), "the number of inputs");
+  const Prologue prologue = checked_prologue(call, x, {}, quantised);
+
+  std::vector<Tensor> y;
+  for (const Operand& out : {Operand("out0", out0), Operand("out1", out1), Operand("out2", out2)}) {
+    const Index columns = call.bounded(layers[y.size()].weight.size(0), "the number of outputs");
+    call.require_like_first(out);
+    call.require(out.rank() == 3 && out.is_contiguous() && start >= 0 && start <= out.size(1) - x.size(1), out.name,
+                 " must be contiguous, with room for ", x.size(1), " tokens from token ", start, " on");
+    call.require_shape(out, {x.size(0), out.size(1), columns});
+    y.push_back(out.view({x.size(0), x.size(1), columns}, out.strides, start * out.stride(1)));
+  }
+  std::optional<Rotation> rotation;
+  if (cos)
+    rotation = Turning{cos, sin, q_heads, k_heads, q_gain, k_gain, eps, gain_offset}.rotation(call, x, y, interleaved);
+
+  for (Index sample = 0; sample < x.size(0); ++sample) {
+    std::vector<Layer> own_layers = layers;
+    std::vector<Tensor> own_y;
+    for (const Tensor& each : y) own_y.push_back(sample_of({"y", each}, sample));
+    Prologue own_prologue = prologue;
+    own_prologue.scale = sample_of(prologue.scale, sample);
+    if (!rotation) {
+      fill_results(call, sample_of(x, sample), own_layers, own_y, own_prologue);
+      continue;
+    }
+    Rotation r = *rotation;
+    for (Operand* operand : {&r.q, &r.k, &r.cos, &r.sin}) *operand = sample_of(*operand, sample);
+    project_and_rotate(call, sample_of(x, sample), own_layers, own_y, r, own_prologue, {});
+  }
 }
 
 Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, Tensor weight1, OptionalTensor bias1,
@@ -134,6 +204,7 @@ Tensor linear_cache_rotary(Tensor input, Tensor weight0, OptionalTensor bias0, T
 
 void implement(Library library) {
   library.add<linear_rotary>("_linear_rotary");
+  library.add<linear_into>("_linear_into");
   library.add<linear_cache_rotary>("_linear_cache_rotary");
 }
 
@@ -147,7 +218,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
       "_linear_rotary(Tensor x, Tensor weight0, Tensor? bias0, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, Tensor cos, Tensor sin, int q_heads, int k_heads, Tensor? q_gain=None, Tensor? k_gain=None, "
       "float eps=0.0, float gain_offset=0.0",
-      "(Tensor, Tensor, Tensor)");
+      "(Tensor, Tensor, Tensor)", ", bool interleaved=False");
+
+  // `_linear_rotary`, or without tables `_sibling_linear`, into the tokens from `start` on of three longer tensors.
+  library.def(
+      (std::string(
+           "_linear_into(Tensor x, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1, Tensor weight2, "
+           "Tensor? bias2, Tensor(a!) out0, Tensor(b!) out1, Tensor(c!) out2, int start, Tensor? cos=None, "
+           "Tensor? sin=None, int q_heads=0, int k_heads=0, Tensor? q_gain=None, Tensor? k_gain=None, float eps=0.0, "
+           "float gain_offset=0.0, bool interleaved=False") +
+       Quantised::schema() + ") -> ()")
+          .c_str());
 
   // `_sibling_linear` for q, k and v, whose norm has the names that start with x, and then `_cache_rotary`. Returns q,
   // with its heads side by side.

@@ -13,6 +13,28 @@ void require_eps(const Call& call, double eps) {
   call.require(eps >= 0 && std::isfinite(eps), "eps is ", eps, ", but must be finite and not negative");
 }
 
+void define_norm(torch::stable::detail::StableLibrary& library, const std::string& start, const char* results) {
+  library.def((start + ", Tensor? gate=None, Tensor? scale=None, Tensor? shift=None) -> " + results).c_str());
+}
+
+Sharing share_rows(const Call& call, Operand& operand, const Operand& x) {
+  if (!operand) return {};
+  call.require_floating(operand);
+  call.require(operand.rank() >= 1 && operand.size(-1) == x.size(-1) && operand.broadcasts_to(x.sizes), operand.name,
+               " has shape ", operand.sizes, ", but must have the last axis of ", x.sizes, " and broadcast to that");
+  const Operand whole = operand.broadcast(x.sizes);
+  int first = 0, end = x.rank() - 1;  // the axes from the first that it varies along to the last
+  while (first < end && whole.stride(first) == 0) ++first;
+  while (first < end && whole.stride(end - 1) == 0) --end;
+  const auto cut = [&](const Shape& all) {
+    return Shape(all.begin() + first, all.begin() + end).followed_by({all[x.rank() - 1]});
+  };
+  operand = whole.view(cut(x.sizes), cut(whole.strides));
+  if (first < end) call.bounded(x.sizes.without_last().elements(), "the number of rows");
+  return {unsigned(Shape(x.sizes.begin() + end, x.sizes.end() - 1).elements()),
+          unsigned(operand.sizes.without_last().elements())};
+}
+
 Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, Operand bias,
                 const NormOptions& options) {
   call.require(x.rank() >= 1, "x is a scalar, but needs an axis to normalise");
@@ -22,6 +44,16 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
   call.require_shape(bias, {x.size(-1)});
   require_eps(call, options.eps);
   call.require(residual || options.dropout_p == 0, "dropout needs a residual");
+  Operand gate;
+  Sharing of_weight = {}, of_bias = {}, of_gate = {};
+  if (const Modulation* given = options.modulation; given && (given->gate || given->scale || given->shift)) {
+    call.require(!(weight && given->scale) && !(bias && given->shift),
+                 "scale and shift take the places of weight and bias");
+    call.require(!given->gate || (residual && options.dropout_p == 0), "a gate needs a residual, and no dropout");
+    of_gate = share_rows(call, gate = {"gate", given->gate}, x);
+    if (given->scale) of_weight = share_rows(call, weight = {"scale", given->scale}, x);
+    if (given->shift) of_bias = share_rows(call, bias = {"shift", given->shift}, x);
+  }
   Operand seed("seed", options.seed);
   const Dropout dropout = dropout_of(call, options.dropout_p, seed);
   const int width = call.bounded(x.size(-1), "x's last axis");
@@ -47,7 +79,11 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
                                float(options.weight_offset),
                                dropout,
                                call.rows(result.y_copy),
-                               options.rounded};
+                               options.rounded,
+                               call.rows(gate),
+                               of_weight,
+                               of_bias,
+                               of_gate};
   if (call.on_gpu()) {
     cuda::norm(problem, call.stream());
   } else {
@@ -84,22 +120,28 @@ Pair add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTens
 }
 
 Tensor general_norm(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias, double eps,
-                    bool centered, int64_t type, double weight_offset, double dropout_p, OptionalTensor seed) {
-  const NormOptions options = {eps, centered, false, type_numbered(type), dropout_p, weight_offset, seed};
+                    bool centered, int64_t type, double weight_offset, double dropout_p, OptionalTensor seed,
+                    const Modulation& modulation) {
+  NormOptions options = {eps, centered, false, type_numbered(type), dropout_p, weight_offset, seed};
+  options.modulation = &modulation;
   return normalise("_norm", x, residual, weight, bias, options).y;
 }
 
 Pair general_add_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias, double eps, bool centered,
-                      int64_t type, double weight_offset, double dropout_p, OptionalTensor seed) {
-  const NormOptions options = {eps, centered, true, type_numbered(type), dropout_p, weight_offset, seed};
+                      int64_t type, double weight_offset, double dropout_p, OptionalTensor seed,
+                      const Modulation& modulation) {
+  NormOptions options = {eps, centered, true, type_numbered(type), dropout_p, weight_offset, seed};
+  options.modulation = &modulation;
   return normalise("_add_norm", x, residual, weight, bias, options).both();
 }
 
 std::tuple<Tensor, Tensor, Tensor> copying_norm(Tensor x, Tensor residual, OptionalTensor weight, OptionalTensor bias,
                                                 double eps, bool centered, int64_t type, double weight_offset,
-                                                double dropout_p, OptionalTensor seed, int64_t copy_type) {
-  const NormOptions options = {eps,       centered,      true, type_numbered(type),
-                               dropout_p, weight_offset, seed, type_numbered(copy_type)};
+                                                double dropout_p, OptionalTensor seed, int64_t copy_type,
+                                                const Modulation& modulation) {
+  NormOptions options = {eps,       centered,      true, type_numbered(type),
+                         dropout_p, weight_offset, seed, type_numbered(copy_type)};
+  options.modulation = &modulation;
   const Normed result = normalise("_add_norm_and_copy", x, residual, weight, bias, options);
   return std::tuple_cat(result.both(), std::tuple(result.y_copy));
 }
@@ -128,18 +170,20 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
 
   // For the rewrite: either kind of norm, y in any type, a constant added to the gain, and the total written only by
   // _add_norm.
-  library.def(
-      "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
-      "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None) -> Tensor");
-  library.def(
-      "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
-      "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None) -> (Tensor, Tensor)");
+  define_norm(library,
+              "_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
+              "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None",
+              "Tensor");
+  define_norm(library,
+              "_add_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
+              "float weight_offset=0.0, float dropout_p=0.0, Tensor? seed=None",
+              "(Tensor, Tensor)");
 
   // For training under autocast, where the residual stream reads y in fp32 and a linear reads it in 16 bits.
-  library.def(
-      "_add_norm_and_copy(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, int "
-      "dtype, "
-      "float weight_offset, float dropout_p, Tensor? seed, int copy_dtype) -> (Tensor, Tensor, Tensor)");
+  define_norm(library,
+              "_add_norm_and_copy(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, bool centered, "
+              "int dtype, float weight_offset, float dropout_p, Tensor? seed, int copy_dtype",
+              "(Tensor, Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

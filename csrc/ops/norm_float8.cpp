@@ -7,7 +7,8 @@ namespace {
 
 std::tuple<Tensor, Tensor, Tensor> norm_float8(Tensor input, OptionalTensor residual, OptionalTensor weight,
                                                OptionalTensor bias, double eps, bool centered, int64_t type,
-                                               double weight_offset, bool rounds_scale, bool lifts_zero) {
+                                               double weight_offset, bool rounds_scale, bool lifts_zero,
+                                               const Modulation& modulation) {
   const Operand x("x", input);
   const Call call("_norm_float8", x);
   call.require(x.rank() >= 1 && x.size(-1) > 0 && x.size(-1) % kFloat8Step == 0, "x has shape ", x.sizes,
@@ -18,6 +19,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_float8(Tensor input, OptionalTensor resi
   const Float8Rows rounded = {call.rows(values), static_cast<float*>(scales.data), {rounds_scale, lifts_zero}};
 
   NormOptions options = {eps, centered, bool(residual), type_numbered(type), 0.0, weight_offset};
+  options.modulation = &modulation;
   if (call.on_gpu()) options.rounded = rounded;
   Normed normed = run_norm(call, x, {"residual", residual}, {"weight", weight}, {"bias", bias}, options);
   if (!call.on_gpu()) {
@@ -34,9 +36,11 @@ void implement(Library library) { library.add<norm_float8>("_norm_float8"); }
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   // Gives `_norm`'s result in FP8, the scale of each of its rows, and the total, which without a residual is empty.
   // common/quantised.h explains the last two arguments.
-  library.def(
+  define_norm(
+      library,
       "_norm_float8(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, int dtype, "
-      "float weight_offset, bool rounds_scale, bool lifts_zero) -> (Tensor, Tensor, Tensor)");
+      "float weight_offset, bool rounds_scale, bool lifts_zero",
+      "(Tensor, Tensor, Tensor)");
 }
 
 FUSEDOPS_IMPLEMENT(implement)

@@ -32,9 +32,15 @@ bool try_pair_layers(const Call& call, Operand& x, std::vector<Layer>& layers, c
     group.parts[group.count++] = {call.rows(x), call.rows(layer.weight), call.rows(layer.up_weight),
                                   false,        int(x.size(-1)),         after};
   }
-  call.in_parallel(problem.items(), problem.block_rows() * x.size(-1), [&](Index begin, Index end) {
+  constexpr Index kWorthAThread = 1 << 20;  // multiplications
+  uint32_t threads = 1;
+  TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
+  problem.workers = clamped<Index>(problem.rows() * group.tiles(1) * x.size(-1) / kWorthAThread, 1, threads);
+  std::vector<cpu::PairProduct::Progress> progress(problem.workers);
+  problem.progress = progress.data();
+  call.in_parallel(problem.workers, kWorthAThread, [&](Index worker, Index) {
     const std::unique_ptr<cpu::ScratchLine[]> scratch(new cpu::ScratchLine[problem.scratch_lines()]);
-    cpu::kernels().pair_product(problem, begin, end, scratch.get());
+    cpu::kernels().pair_product(problem, worker, scratch.get());
   });
   return true;
 }

@@ -33,7 +33,7 @@ void run(const Call& call, Problem problem, const Operand (&sums)[2], void (*on_
 Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor outer_copy, Tensor input,
                    OptionalTensor gain, OptionalTensor drawn, double eps, bool centered, double weight_offset,
                    double dropout_p, int64_t x_type, TypeNumber residual_type, TypeNumber weight_type,
-                   TypeNumber bias_type) {
+                   TypeNumber bias_type, OptionalTensor gating, OptionalTensor scale) {
   Operand total("total", input), dy("dy", outer), d_total("d_total", outer_total), weight("weight", gain);
   Operand dy_copy("dy_copy", outer_copy), seed("seed", drawn);
   const Call call("_norm_backward", total);
@@ -43,6 +43,10 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor oute
     call.require_shape(*operand, operand == &weight ? Shape{total.size(-1)} : total.sizes);
   }
   require_eps(call, eps);
+  call.require(!(weight && scale), "scale takes the place of weight");
+  Operand gate("gate", gating);
+  const Sharing of_weight = scale ? share_rows(call, weight = {"scale", scale}, total) : Sharing{};
+  const Sharing of_gate = share_rows(call, gate, total);
   const int width = call.bounded(total.size(-1), "total's last axis");
   Operand dx = empty_if(call, total.sizes, x_type), d_residual = empty_if(call, total.sizes, residual_type);
   Operand sums[2] = {empty_if(call, {width}, weight_type), empty_if(call, {width}, bias_type)};
@@ -59,7 +63,10 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor oute
                       centered,
                       float(weight_offset),
                       dropout_of(call, dropout_p, seed),
-                      call.rows(dy_copy)},
+                      call.rows(dy_copy),
+                      call.rows(gate),
+                      of_weight,
+                      of_gate},
                      sums, cpu::kernels().norm_backward, cuda::norm_backward);
   return {dx, call.or_nothing(d_residual), call.or_nothing(sums[0]), call.or_nothing(sums[1])};
 }
@@ -143,7 +150,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedops, library) {
   library.def(
       "_norm_backward(Tensor dy, Tensor? d_total, Tensor? dy_copy, Tensor total, Tensor? weight, Tensor? seed, "
       "float eps, bool centered, float weight_offset, float dropout_p, int x_dtype, int? residual_dtype, "
-      "int? weight_dtype, int? bias_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
+      "int? weight_dtype, int? bias_dtype, Tensor? gate=None, Tensor? scale=None) -> (Tensor, Tensor, Tensor, Tensor)");
 
   // For y = activation(before) * up, gives the gradients of both, and then their sums over the rows. With a weight,
   // y's gradient is the matrix dy @ weight + dy1 @ weight1.

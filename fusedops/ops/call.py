@@ -105,8 +105,7 @@ class Call:
         return not self.set_arguments().keys() - understood
 
     def require_only(self, *understood: str) -> None:
-        others = vars(self).keys() - understood
-        for name in others and others & self.set_arguments().keys():
+        for name in self.set_arguments().keys() - understood:
             raise UnknownArgument(self.op_name, name)
 
     def replace(self, **changes: Any) -> Self:
@@ -121,7 +120,7 @@ class Call:
             values = {renamed.get(name, name): x for name, x in values.items()}
         if not values.keys() <= kind.defaults.keys():
             raise UnknownArgument(self.op_name, min(values.keys() - kind.defaults))
-        return kind._holding(_other_defaults(type(self), kind) | values).replace(**more)
+        return kind.bind().replace(**_other_defaults(type(self), kind) | values | more)
 
     def run(self) -> Any:
         return self.overload(*self.arguments())

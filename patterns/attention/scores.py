@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ MAX_STEPS = 12
 # rounds to the fill itself. Otherwise the softmax of a row whose keys are all hidden would still depend on its scores.
 LOW_FILL, LOW_ADDEND = -1e9, -1e30
 LEAST_LATE_SCALE = 0.01  # scaled by at least this, a fill still gives a key no weight
+BESIDE_A_MASK = "it fills with a finite value beside another mask"
 MOVES = (*RESHAPES, *PERMUTATIONS, aten.unsqueeze, aten.expand, aten.slice)
 
 
@@ -109,6 +111,7 @@ class Scores:
         as_one = len(hidings) == 1 or (all(map(_refills, hidings)) and len({each.fill for each in hidings}) == 1)
         alone = as_one and moderate and self.visibility == Visibility()
         biases: list[Node] = []
+        shallow = None  # a fill that stays a bias, and is too high to swallow any score
         for index, step in enumerate(self.steps):
             if not isinstance(step, Hiding):
                 biases.append(step)
@@ -122,6 +125,12 @@ class Scores:
                 biases += [step.kept] if step.kept else []
             else:
                 biases = [*biases, step.addend] if step.addend else [self._filled(biases, step)]
+                shallow = step if step.addend is None and step.fill > LOW_ADDEND else shallow
+        if shallow:
+            require(
+                self.visibility == Visibility() and sum(map(_refills, hidings)) == 1, BESIDE_A_MASK, "fill with -inf"
+            )
+            biases = [self._deepened(biases, shallow)]
         while len(biases) > 2 and same_shape(value(biases[-2]).shape, value(biases[-1]).shape):
             biases[-2:] = [self.edit.emit_once(aten.add.Tensor, *map(self._wide, biases[-2:]))]
         require(len(biases) <= 2, "it adds more than two tensors to the scores")
@@ -160,19 +169,31 @@ class Scores:
 
     def _filled(self, biases: list[Node], hiding: Hiding) -> Node:
         """Sums the biases and applies the fill to that sum, which gives one bias."""
-        require(hiding.fill <= LOW_ADDEND, "it fills with a finite value beside another mask", "fill with -inf")
+        require(hiding.fill <= (LOW_ADDEND if self.sinks else LOW_FILL), BESIDE_A_MASK, "fill with -inf")
         passes_none = hiding.fill == -math.inf or not self.edit.trains
-        require(
-            passes_none,
-            "it fills with a finite value beside another mask, where a bias would pass a gradient",
-            "fill with -inf",
-        )
+        require(passes_none, f"{BESIDE_A_MASK}, where a bias would pass a gradient", "fill with -inf")
         total = self.edit.emit_once(aten.to.dtype, hiding.mask, torch.float32)
         total = self.edit.emit_once(aten.zeros_like.default, total)
         for bias in biases:
             total = self.edit.emit_once(aten.add.Tensor, total, bias)
         hidden = self.edit.emit_once(aten.logical_not.default, hiding.mask) if hiding.truth else hiding.mask
         return self.edit.emit_once(aten.masked_fill.Scalar, total, hidden, hiding.fill)
+
+    def _deepened(self, biases: list[Node], hiding: Hiding) -> Node:
+        """The biases' sum. In a row whose highest is a filled key's, the keys that tie with it swallow their scores.
+
+        Every other key of that row is at least 32 lower, which is fp32's step there, and so has no weight.
+        """
+        once = self.edit.emit_once
+        total = reduce(partial(once, aten.add.Tensor), biases)
+        highest = once(aten.amax.default, total, [-1], True)
+        ties = once(aten.eq.Tensor, total, highest)
+        hidden = once(aten.logical_not.default, hiding.mask) if hiding.truth else hiding.mask
+        both = partial(once, aten.logical_and.default)
+        is_low = both(once(aten.isfinite.default, highest), once(aten.le.Scalar, highest, hiding.fill / 2))
+        rows = both(is_low, once(aten.any.dim, both(ties, hidden), -1, True))
+        without_others = once(aten.masked_fill.Scalar, total, rows, -math.inf)
+        return once(aten.masked_fill.Scalar, without_others, both(rows, ties), LOW_ADDEND)
 
 
 def before_showing_empty_rows(mask: Node) -> Node | None:

@@ -63,7 +63,11 @@ def canonicalise(graph: Graph) -> None:
         _name_the_shape(node, holders)
         if _changes_nothing(node) and not cuts_gradient(node) and "edge" not in node.meta:
             _bypass(node)
-    _merge_repeats(graph)
+    escaping = set().union(*map(storages, graph.output_node().all_input_nodes), *possible_aliases(graph))
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        if (whole := _cut_up(node)) and not storages(node) & escaping:
+            _bypass(node, whole)
+    _merge_repeats(graph, escaping)
     erase_unused(graph)
 
 
@@ -95,9 +99,26 @@ def _name_the_shape(node: Node, holders: dict[Any, Node]) -> None:
             node.target, node.args = SHAPED_AS[node.target], (first(node), sizes)
 
 
-def _merge_repeats(graph: Graph) -> None:
+def _cut_up(cat: Node) -> Node | None:
+    """The tensor whose slices this concatenation puts together again."""
+    pieces, axis = first(cat), arguments(cat)["dim"]
+    if not all(calls(piece, aten.slice) and first(piece) is first(pieces[0]) for piece in pieces):
+        return None
+    whole = first(pieces[0])
+    steps = [cat, *pieces]
+    if is_written(whole, *steps) or any(map(cuts_gradient, steps)) or value(whole).dtype != value(cat).dtype:
+        return None
+    facts, start = [a == b for a, b in zip(value(whole).shape, value(cat).shape, strict=True)], 0
+    for piece in pieces:
+        named = arguments(piece)
+        facts += [named["step"] == 1, (named["dim"] - axis) % value(cat).dim() == 0]
+        facts.append(value(piece).storage_offset() == value(whole).storage_offset() + start * value(whole).stride(axis))
+        start += value(piece).shape[axis]
+    return whole if all(map(statically_known_true, facts)) and same_layout(value(whole), value(cat)) else None
+
+
+def _merge_repeats(graph: Graph, escaping: set[Any]) -> None:
     """Work that is done twice is done once, so that patterns can tell by identity that two tensors are the same."""
-    escaping = set().union(*map(storages, graph.output_node().all_input_nodes), *possible_aliases(graph))
     earlier: dict[Any, Node] = {}
     for node in list(graph.nodes):
         written = is_written(node, *node.all_input_nodes)

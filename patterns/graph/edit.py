@@ -203,9 +203,16 @@ class Edit:
         return {item: self.item(new, index) for index, item in results_of(old)}
 
     def replace(
-        self, results: Mapping[Node, Node], private: Collection[Node] = (), shared: Refusal | None = None
+        self,
+        results: Mapping[Node, Node],
+        private: Collection[Node] = (),
+        shared: Refusal | None = None,
+        writes: Collection[Node] = (),
     ) -> None:
-        """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node."""
+        """Gives each old result's users the new one. Raises `shared` if something else reads a `private` node.
+
+        `writes` are new nodes that stay though nothing reads them.
+        """
         dying = dying_with(results)
         if shared and not dying.issuperset(private):
             raise Refusal(shared.reason, shared.advice)
@@ -224,6 +231,7 @@ class Edit:
         for old, new in fitted.items():
             old.replace_all_uses_with(new)
             self._editor.writes.hand_over(old, new)
+        self._emitted = [node for node in self._emitted if node not in writes]
         self.erase(results)
 
     def erase_unused(self) -> None:

@@ -32,7 +32,7 @@ def count_targets_first(graph: Graph) -> None:
 
 
 def repeat_norms(graph: Graph) -> None:
-    """A weight's gradient reads a norm's result. The backward makes that again from the total, which is saved anyway."""
+    """A weight's gradient reads a norm's result. The backward makes it again from the total, which is saved too."""
     repeated: dict[Node, Node] = {}
     for node in graph.find_nodes(op="call_function", target=LinearGradientsCall.overload) if _losses(graph) else ():
         call = LinearGradientsCall.of(node)
@@ -52,7 +52,7 @@ def _norm_again(y: Node, reader: Node) -> Node | None:
     if total is None or "recompute" in norm.meta:  # a checkpoint makes it again already
         return None
     dtype = type_number(value(y).dtype)
-    call = AddNormCall.of(norm).to(NormCall, x=total, residual=None, dtype=dtype, dropout_p=0.0, seed=None)
+    call = AddNormCall.of(norm).to(NormCall, x=total, residual=None, gate=None, dtype=dtype, dropout_p=0.0, seed=None)
     return _insert(reader, call.overload, call.arguments())
 
 

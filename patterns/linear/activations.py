@@ -9,7 +9,18 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedops.patterns.graph.nodes import arguments, aten, calls, first, is_cast, is_plain, number, packet
+from fusedops.patterns.graph.nodes import (
+    after_casts,
+    arguments,
+    aten,
+    calls,
+    first,
+    is_cast,
+    is_plain,
+    number,
+    packet,
+    sole_user,
+)
 from fusedops.refusal import NoMatch, require
 
 # Constants that agree to fp32's precision are the same constant.
@@ -67,6 +78,7 @@ ACTIVATIONS = [
     ("gelu_tanh", HALF * X * (ONE + apply("tanh", TANH_ARGUMENT))),
     ("gelu_sigmoid", X * apply("sigmoid", X * constant(1.702))),
     ("silu", X * apply("sigmoid", X)),
+    ("relu2", apply("relu", X) * apply("relu", X)),
 ]
 
 
@@ -82,13 +94,19 @@ def activation_of(x: Node) -> tuple[str, Node]:
         except NoMatch:
             continue
         for name, wanted in ACTIVATIONS:
-            if formula.is_close(wanted):
+            if formula.is_close(wanted) and not (name == "relu" and _is_only_squared(node)):
                 return name, node
         for user in node.users:
             heapq.heappush(pending, user)
     resembles = any((1, 1) in formula.terms for formula in known.values())
-    require(not resembles, "its activation is none of ReLU, SiLU and the three forms of GELU")
+    require(not resembles, "its activation is none of ReLU, its square, SiLU and the three forms of GELU")
     raise NoMatch
+
+
+def _is_only_squared(node: Node) -> bool:
+    user = sole_user(node := after_casts(node))
+    is_power = calls(user, aten.pow) and first(user) is node and number(user.args[1]) == 2
+    return is_power or calls(user, aten.square) or (calls(user, aten.mul) and user.args == (node, node))
 
 
 def _formula(node: Node, known: Mapping[Node, Formula]) -> Formula:

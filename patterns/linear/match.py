@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fusedops.ops.library import native
-from fusedops.ops.linear.calls import LinearCall
+from fusedops.ops.linear.calls import LinearCall, MatmulCall
 from fusedops.patterns.graph.edit import Edit, card_of
 from fusedops.patterns.graph.guards import tentative_guards
 from fusedops.patterns.graph.nodes import (
@@ -31,6 +31,7 @@ from fusedops.patterns.linear.activations import activation_of
 from fusedops.refusal import NoMatch, Refusal, expect, require
 
 PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul)
+SHARED = Refusal("the value before the activation is read elsewhere too")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Projection:
 def fuse_linear(edit: Edit, product: Node) -> None:
     """activation(linear(x, weight, bias)) [* linear(x, up_weight, up_bias)]  ->  _linear(...)"""
     inner, name, y = _activated(product)
+    if inner is product and _is_general_addmm(product):
+        return _fuse_addmm(edit, product, name, after_casts(y))
     gate, up = projection_of(inner), None
     user = sole_user(after_casts(y))
     for own, other in operands(user, aten.mul):
@@ -68,8 +71,30 @@ def fuse_linear(edit: Edit, product: Node) -> None:
     result = LinearCall(x=x, weight=weight, bias=bias, activation=name, up_weight=up_weight, up_bias=up_bias).emit(edit)
     if gate.reshapes:
         result = edit.emit(aten.reshape.default, result, edit.shape(value(y).shape))
-    shared = Refusal("the value before the activation is read elsewhere too")
-    edit.replace({y: result}, [each.product for each in (gate, up) if each], shared)
+    return edit.replace({y: result}, [each.product for each in (gate, up) if each], SHARED)
+
+
+def _is_general_addmm(product: Node) -> bool:
+    if not calls(product, aten.addmm):
+        return False
+    named = arguments(product)
+    return number(named["alpha"]) != 1 or number(named["beta"]) != 1 or not is_channel_vector(named["self"], product)
+
+
+def _fuse_addmm(edit: Edit, product: Node, activation: str, y: Node) -> None:
+    """activation(addmm(c, a, b, beta, alpha))  ->  matmul(a, b, c=c, alpha, beta, activation)"""
+    named, dtype = arguments(product), value(product).dtype
+    alpha, beta = number(named["alpha"]), number(named["beta"])
+    require(alpha is not None and beta is not None, "its addmm's alpha or beta depends on the data")
+    edit.start(y)
+    card_of(product)
+    require(
+        value(y).dtype == dtype and edit.has_modes_of(product),
+        "its activation's result has another type than the product",
+    )
+    a, b, c = (edit.cast(named[name], dtype) for name in ("mat1", "mat2", "self"))
+    call = MatmulCall(a=a, b=b, c=c if beta else None, alpha=alpha, beta=beta, activation=activation)  # type: ignore[arg-type]
+    edit.replace({y: call.emit(edit)}, [product], SHARED)
 
 
 def _activated(product: Node) -> tuple[Node, str, Node]:

@@ -38,7 +38,7 @@ CACHES, HEAD_NORMS = ("k_cache", "v_cache", "slots"), ("q_gain", "k_gain", "eps"
 # The products' arguments that do not care what a weight is made of.
 STORED_ANYHOW = (
     *(*LAYER, *SIBLING_LAYERS, "residual", "gain", "x_gain", "x_eps", "x_gain_offset"),
-    *(*HEAD_NORMS, *CACHES, "cos", "sin", "q_heads", "k_heads"),
+    *(*HEAD_NORMS, *CACHES, "cos", "sin", "q_heads", "k_heads", "interleaved"),
 )
 
 

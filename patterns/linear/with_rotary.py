@@ -10,18 +10,14 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusedops.internals.dispatch import OpOverload, tree_leaves
 from fusedops.ops.library import TYPE_NUMBERS, native
 from fusedops.ops.linear.calls import SIBLING_LAYERS, Layer, LinearCacheRotaryCall, LinearRotaryCall, SiblingLinearCall
 from fusedops.ops.rotary.calls import CacheRotaryCall, RotaryCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import (
-    arguments,
     aten,
     calls,
     first,
-    is_cast,
-    is_last_axis,
     is_tensor,
     is_written,
     may_need_gradient,
@@ -33,6 +29,7 @@ from fusedops.patterns.graph.per_row import inputs_behind
 from fusedops.patterns.graph.writes import is_pure, share_memory, storages
 from fusedops.patterns.linear.match import parameters_of, projection_of
 from fusedops.patterns.linear.plain import CACHES, HEAD_NORMS, has_few_rows, runs_on_hopper
+from fusedops.patterns.rotary.repeats import has_equal_pairs
 from fusedops.refusal import expect
 
 # The orders of q's axes, each as the permutation that makes it [..., tokens, heads, dim].
@@ -50,7 +47,7 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     So too for one linear whose first columns are q and k.
     """
     call, turned = RotaryCall.of(rotary), dict(results_of(rotary))
-    call.require_only("q", "k", "cos", "sin", "per_channel", "q_dtype", "k_dtype", *HEAD_NORMS)
+    call.require_only("q", "k", "cos", "sin", "interleaved", "per_channel", "q_dtype", "k_dtype", *HEAD_NORMS)
     q, k, cos, sin = call.q, expect(call.k), call.cos, call.sin
     dtype, dim = value(q).dtype, _head_size(call)
     expect(len(turned) == len(rotary.users) == 2 and TYPE_NUMBERS[call.k_dtype] == dtype)
@@ -66,11 +63,11 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     views = sorted(_views_before(product, rotary))
     expect(not is_written(product, *views, *product.all_input_nodes, *turned.values(), *rotary.all_input_nodes))
     q_whole, k_whole = [value(product)] * 2 if is_tensor(product) else product.meta["val"][:2]
-    orders = (order for order in LAYOUTS.get(value(q).dim(), []) if _has_heads(q, order, q_whole, 0))
+    orders = (order for order in LAYOUTS.get(value(q).dim(), []) if has_heads(q, order, q_whole, 0))
     order = expect(next(orders, None))
     q_heads, k_heads = (value(node).shape[order[-2]] for node in (q, k))
     k_start = 0 if k_whole is not q_whole else q_heads * dim
-    expect(_has_heads(k, order, k_whole, k_start) and same_shape(*(_rows(node, order) for node in (q, k))))
+    expect(has_heads(k, order, k_whole, k_start) and same_shape(*(_rows(node, order) for node in (q, k))))
     expect(k_whole is q_whole or (q_whole.shape[-1], k_whole.shape[-1]) == (q_heads * dim, k_heads * dim))
     expect(same_shape([value(cos).shape[order[-2]]], [1]) and not storages(product) & (storages(cos) | storages(sin)))
 
@@ -81,7 +78,7 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
     expect(all(user in views or user > rotary for view in kept for user in view.users))
     expect(all(_starts_from(view, *ends[memory]) for view in kept for memory in storages(view) & ends.keys()))
 
-    cos, sin = (_by_token(edit, table, order, dim // 2) for table in (cos, sin))
+    cos, sin = (_by_token(edit, call, table, order) for table in (cos, sin))
     leading = [edit.size(q, axis) for axis in order[:-2]]
     x = edit.emit(aten.reshape.default, first(product), [*[1, *leading][-2:], edit.size(first(product), -1)])
     layers = LinearRotaryCall.naming(_layers(edit, product, dtype))
@@ -92,6 +89,7 @@ def join_rotary(edit: Edit, rotary: Node) -> None:
         sin=sin,
         q_heads=q_heads,
         k_heads=k_heads,
+        interleaved=call.interleaved,
         q_gain=call.q_gain,
         k_gain=call.k_gain,
         eps=call.eps,
@@ -110,7 +108,7 @@ def join_cache_rotary(edit: Edit, rotary: Node) -> None:
     linear, views = SiblingLinearCall.of(product), set(_views_before(product, rotary))
     linear.require_only("x", *SIBLING_LAYERS, "gain", "eps", "gain_offset")
     for node, whole in zip(heads, product.meta["val"], strict=True):
-        expect(node in views and _has_heads(node, order, whole, 0) and whole.shape[-1] == value(node).shape[1] * dim)
+        expect(node in views and has_heads(node, order, whole, 0) and whole.shape[-1] == value(node).shape[1] * dim)
     expect(all(node.users.keys() <= {*views, rotary} for node in (product, *views)))
     expect(all(call.names_of(node) <= {"q", "k", "v"} for node in views))
     expect(not is_written(*product.all_input_nodes, call.cos, call.sin) and same_shape(value(call.cos).shape[1:2], [1]))
@@ -121,8 +119,8 @@ def join_cache_rotary(edit: Edit, rotary: Node) -> None:
         x=edit.emit(aten.reshape.default, linear.x, [samples, tokens, edit.size(linear.x, -1)]),
         **LinearCacheRotaryCall.naming(linear.layers()),
         **{name: getattr(call, name) for name in (*CACHES, *HEAD_NORMS)},
-        cos=_by_token(edit, call.cos, order, dim // 2),
-        sin=_by_token(edit, call.sin, order, dim // 2),
+        cos=_by_token(edit, call, call.cos, order),
+        sin=_by_token(edit, call, call.sin, order),
         x_gain=linear.gain,
         x_eps=linear.eps,
         x_gain_offset=linear.gain_offset,
@@ -132,12 +130,13 @@ def join_cache_rotary(edit: Edit, rotary: Node) -> None:
 
 
 def _head_size(call: RotaryCall | CacheRotaryCall) -> int:
-    """For a rotary that a product's epilogue can make: of whole heads, by one entry a pair, and all in one type."""
+    """For a rotary that a product's epilogue can make: of whole heads, by one entry a pair, and in q's type."""
     dtype, dim = value(call.q).dtype, value(call.q).shape[-1]
     expect(isinstance(dim, int) and dim in native.ROTATED_HEAD_SIZES and TYPE_NUMBERS[call.q_dtype] == dtype)
     expect(same_shape(value(call.cos).shape[-1:], [dim if call.per_channel else dim // 2]))
-    expect(not call.per_channel or (_has_equal_halves(call.cos) and _has_equal_halves(call.sin)))
-    expect(all(value(x).dtype == dtype for x in (call.k, call.cos, call.sin, call.q_gain, call.k_gain) if x))
+    expect(not call.per_channel or all(has_equal_pairs(table, call.interleaved) for table in (call.cos, call.sin)))
+    expect(all(value(x).dtype == dtype for x in (call.k, call.q_gain, call.k_gain) if x))
+    expect(value(call.cos).dtype in (dtype, torch.float32))
     return int(dim)
 
 
@@ -167,7 +166,7 @@ def _rows(node: Node, order: tuple[int, ...]) -> list[Any]:
     return [value(node).shape[axis] for axis in order[:-2]]
 
 
-def _has_heads(node: Node, order: tuple[int, ...], whole: Tensor, start: int) -> bool:
+def has_heads(node: Node, order: tuple[int, ...], whole: Tensor, start: int) -> bool:
     """Whether the node, with its axes in this order, is every row of `whole` cut into heads from column `start` on."""
     view, width, rows = value(node), whole.shape[-1], _rows(node, order)
     strides = [rows[-1] * width, width, view.shape[-1], 1][-view.dim() :]
@@ -190,34 +189,18 @@ def _starts_from(node: Node, column: int, whole: Tensor) -> bool:
     return statically_known_true(view.storage_offset() + sum(within_a_row) < width)
 
 
-def _has_equal_halves(table: Node) -> bool:
-    """Whether it is `cat([angles, angles], -1)`, with the same done to every channel since."""
-    if is_written(table) or not isinstance(table.target, OpOverload):
-        return False
-    if calls(table, aten.cat):
-        return len(first(table)) == 2 and len(set(first(table))) == 1 and is_last_axis(arguments(table)["dim"], table)
-    if calls(table, aten.index, aten.movedim):  # as packed rows are gathered
-        return _keeps_last_axis(table) and _has_equal_halves(first(table))
-    varying = [node for node in table.all_input_nodes if is_tensor(node) and value(node).dim() > 0]
-    by_entry = torch.Tag.pointwise in table.target.tags or is_cast(table) or calls(table, aten.unsqueeze)
-    if not by_entry or not is_pure(table) or len(varying) != 1:
-        return False
-    return same_shape(value(table).shape[-1:], value(varying[0]).shape[-1:]) and _has_equal_halves(varying[0])
+def _by_token(edit: Edit, call: Any, table: Node, order: tuple[int, ...]) -> Node:
+    """[samples, tokens, pairs] in q's type, which all layers share.
 
-
-def _keeps_last_axis(node: Node) -> bool:
-    rank, (_, *options) = value(first(node)).dim(), arguments(node).values()
-    if calls(node, aten.index):
-        return len(options[0]) < rank
-    return all(axis % rank != rank - 1 for axis in tree_leaves(options))
-
-
-def _by_token(edit: Edit, table: Node, order: tuple[int, ...], pairs: int) -> Node:
-    """[samples, tokens, pairs], which all layers share."""
-    once = edit.emit_once
+    A wider table is rounded, which costs no more than the rounding of q that the join saves.
+    """
+    once, q = edit.emit_once, value(call.q)
     table = once(aten.select.int, once(aten.permute.default, table, list(order)), -2, 0)
     table = table if len(order) == 4 else once(aten.unsqueeze.default, table, 0)
-    return once(aten.slice.Tensor, table, -1, 0, pairs)
+    step = 2 if call.per_channel and call.interleaved else 1
+    table = once(aten.slice.Tensor, table, -1, 0, q.shape[-1] // 2 * step, step)
+    table = table if value(table).dtype == q.dtype else once(aten.to.dtype, table, q.dtype)
+    return table if step == 1 else once(aten.contiguous.default, table)
 
 
 def _layers(edit: Edit, product: Node, dtype: torch.dtype) -> list[Layer]:

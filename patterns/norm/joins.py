@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from fusedops.ops.library import TYPE_NUMBERS
-from fusedops.ops.norm.calls import AddNormAndCopyCall, AddNormCall, NormCall
+from fusedops.ops.norm.calls import MODULATION, AddNormAndCopyCall, AddNormCall, NormCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.layout import evaluate
 from fusedops.patterns.graph.nodes import aten, calls, first, is_cast, is_written, narrows, results_of, sole_user, value
@@ -13,7 +13,7 @@ from fusedops.refusal import expect
 # The arguments of an RMSNorm that the rotary and linear kernels can take in.
 PLAIN_RMS = ("x", "weight", "eps", "dtype", "weight_offset")
 # None of these cares in which type the result is stored.
-BEFORE_THE_STORE = (*PLAIN_RMS, "residual", "bias", "centered", "dropout_p")
+BEFORE_THE_STORE = (*PLAIN_RMS, "residual", "bias", "centered", "dropout_p", *MODULATION)
 
 
 def norm_results(fused: Node) -> dict[int, Node]:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -18,7 +17,6 @@ from fusedops.patterns.graph.nodes import (
     before_casts,
     before_widening,
     calls,
-    dropout_rate,
     first,
     is_channel_vector,
     is_last_axis,
@@ -26,11 +24,9 @@ from fusedops.patterns.graph.nodes import (
     is_tensor,
     number,
     operands,
-    same_shape,
-    sole_user,
     value,
 )
-from fusedops.patterns.graph.writes import has_dropout
+from fusedops.patterns.norm.neighbours import Affine, terms_of
 from fusedops.refusal import NoMatch, expect, require
 
 
@@ -109,69 +105,25 @@ def _uncentered(node: Node) -> Node | None:
     return z if before_widening(first(mean)) is z and _reduces_channels(mean) else None
 
 
-def _applied_vector(y: Node, op: Any) -> tuple[Node, Node] | None:
-    """The result of `y op vector`, and the vector, if that is all that y is used for."""
-    user = sole_user(y)
-    for own, vector in operands(user, op):
-        if user and own is y and vector is not y and is_channel_vector(vector, y):
-            return after_casts(user), vector
-    return None
-
-
 def _fuse(edit: Edit, norm: Norm) -> None:
     """y = norm(total := dropout(x) + residual) * weight + bias  ->  y, total = _add_norm(x, residual, weight, bias)"""
     require(norm.eps is not None and 0 <= norm.eps < math.inf, "its epsilon is not a constant from 0 up")
-    x, y, weight, bias = before_widening(norm.x), after_casts(norm.y), norm.weight, norm.bias
+    x, affine = before_widening(norm.x), Affine.after(after_casts(norm.y), norm.weight, norm.bias)
     card_of(x)
     expect(value(x).dim() >= 1)
-    if weight is None and bias is None:
-        y, weight = _applied_vector(y, aten.mul) or (y, None)
-    if bias is None:
-        y, bias = _applied_vector(y, aten.add) or (y, None)
+    y = affine.y
 
     edit.start(y)
-    weight, offset = _without_offset(weight)
-    gain, shift = (edit.vector(vector and before_widening(vector)) for vector in (weight, bias))
     dtype = TYPE_NUMBERS.index(value(y).dtype)
-    call = NormCall(
-        x=x, weight=gain, bias=shift, eps=expect(norm.eps), centered=norm.centered, dtype=dtype, weight_offset=offset
-    )
-    readers = x.users.keys() - dying_with([y], x, weight, bias)
-    if not _is_residual_add(x) or any(reader < y for reader in readers):
+    call = NormCall(x=x, eps=expect(norm.eps), centered=norm.centered, dtype=dtype, **affine.arguments(edit))
+    readers = x.users.keys() - dying_with([y], x, *affine.operands())
+    if any(reader < y for reader in readers) or not (terms := terms_of(x)):
         edit.replace({y: call.emit(edit)})
-        return
-    term, residual, rate = _terms(x)
-    call = call.replace(x=term, residual=residual, dropout_p=rate)
-    if not readers:
-        edit.replace({y: call.emit(edit)})
+    elif not readers:
+        edit.replace({y: call.replace(**terms).emit(edit)})
     else:
-        both = call.to(AddNormCall).emit(edit)
+        both = call.to(AddNormCall, **terms).emit(edit)
         edit.replace({y: edit.item(both, 0), x: edit.item(both, 1)})
-
-
-def _terms(total: Node) -> tuple[Any, Any, float]:
-    """x, the residual, and the rate of a dropout on x that nothing else reads."""
-    for x, residual in operands(total, aten.add):
-        if calls(x, aten.dropout) and has_dropout(x) and sole_user(x) is total and x is not residual:
-            return first(x), residual, dropout_rate(arguments(x)["p"])
-    return total.args[0], total.args[1], 0.0
-
-
-def _without_offset(weight: Node | None) -> tuple[Node | None, float]:
-    """A gain that is stored as its distance from a constant, and that constant."""
-    for stored, other in operands(weight and before_widening(weight), aten.add):
-        if is_tensor(stored) and value(stored).dtype in FLOATS and isinstance(other, int | float):
-            return stored, float(other)
-    return weight, 0.0
-
-
-def _is_residual_add(node: Node) -> bool:
-    if not calls(node, aten.add) or not is_plain(node):
-        return False
-    return all(
-        is_tensor(term) and value(term).dtype in FLOATS and same_shape(value(term).shape, value(node).shape)
-        for term in node.args
-    )
 
 
 PATTERNS = {

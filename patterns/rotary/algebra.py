@@ -13,7 +13,7 @@ from torch.fx import Node
 from fusedops.patterns.graph.guards import tentative_guards
 from fusedops.patterns.graph.nodes import arguments, aten, calls, first, hint, is_last_axis, is_tensor, value
 from fusedops.patterns.rotary.channels import Channel, broadcast, channels_of, moved_from, numbered, sources, tail_shape
-from fusedops.refusal import NoMatch, expect, require
+from fusedops.refusal import NoMatch, expect
 
 DEPTH = 8  # ops from the result back to a product
 MOST_READINGS = 16  # of which factor of each product is the table
@@ -40,6 +40,7 @@ class Turn:
     sin: tuple[Channel, ...]
     products: frozenset[Node]
     steps: frozenset[Node]  # every node between x or the tables and the result
+    parts_pairs: bool = False  # neighbours are read, and the results lie half a head apart, as in DeepSeek
 
 
 def turn_at(y: Node) -> Turn:
@@ -159,13 +160,12 @@ def _turn(sums: Sums, sides: dict[Node, int], rest: list[Channel], steps: set[No
     by_channel = [dict(factors[2 * channel : 2 * channel + 2]) for channel in range(width)]
 
     halves, neighbours = [(i + width // 2) % width for i in range(width)], [i ^ 1 for i in range(width)]
-    for partners in (halves, neighbours):
-        if all(by_channel[own].keys() == {own, other} for own, other in enumerate(partners)):
-            cos = tuple(by_channel[own][own] for own in range(width))
-            sin = tuple(by_channel[own][other].times(1 if other < own else -1) for own, other in enumerate(partners))
-            return Turn(x, partners is not halves, cos, sin, frozenset(sides), frozenset(steps))
-    by_halves = all(each.keys() == {2 * i % width, 2 * i % width + 1} for i, each in enumerate(by_channel))
-    require(not by_halves, "it reads neighbouring channels and writes them half a head apart")
+    parted = [by_channel[i // 2 + i % 2 * width // 2] for i in range(width)]
+    for partners, found in [(halves, by_channel), (neighbours, by_channel)] + [(neighbours, parted)] * (not rest):
+        if all(found[own].keys() == {own, other} for own, other in enumerate(partners)):
+            cos = tuple(found[own][own] for own in range(width))
+            sin = tuple(found[own][other].times(1 if other < own else -1) for own, other in enumerate(partners))
+            return Turn(x, partners is not halves, cos, sin, frozenset(sides), frozenset(steps), found is parted)
     raise NoMatch
 
 

@@ -58,7 +58,15 @@ def fuse_rotary(edit: Edit, end: Node) -> None:
         q_dtype=TYPE_NUMBERS.index(value(rotations[0].y).dtype),
         k_dtype=TYPE_NUMBERS.index(value(own.y).dtype),
     ).emit(edit)
-    edit.replace({rotation.y: edit.item(both, index) for index, rotation in enumerate(rotations)})
+    edit.replace({each.y: _in_order(edit, edit.item(both, index), each.turn) for index, each in enumerate(rotations)})
+
+
+def _in_order(edit: Edit, y: Node, turn: Turn) -> Node:
+    """Inductor makes this move part of the copy that follows."""
+    if not turn.parts_pairs:
+        return y
+    pairs = edit.emit(aten.transpose.int, edit.emit(aten.unflatten.int, y, -1, [len(turn.cos) // 2, 2]), -1, -2)
+    return edit.emit(aten.flatten.using_ints, pairs, -2)
 
 
 def _partner(end: Node, own: Rotation) -> Rotation | None:

@@ -119,10 +119,14 @@ def samples(device, dtype=torch.float16):
         | {f"weight{i}": make(64, 64) for i in range(3)}
         | {"bias0": make(64), "bias1": None, "bias2": None, "slots": torch.tensor([3], device=device)}
         | {"k_cache": make(2, 1, 5, 64), "v_cache": make(2, 1, 5, 64)},
+        "_linear_into": {"x": make(2, 5, 64), "start": 3, "cos": make(1, 5, 32), "sin": make(1, 5, 32)}
+        | {f"weight{i}": make(64, 64) for i in range(3)}
+        | {"bias0": make(64), "bias1": None, "bias2": None, "q_heads": 1, "k_heads": 1, "interleaved": True}
+        | {f"out{i}": make(2, 9, 64) for i in range(3)},
         "_linear_norm": projected,
         "_linear_add_norm": projected,
         "_norm": general,
-        "_add_norm": general,
+        "_add_norm": general | {"gate": make(3, 1, 64)},
         "_norm_float8": general | {"weight_offset": 0.0, "rounds_scale": False, "lifts_zero": True},
         "_add_norm_and_copy": general | {"weight_offset": 0.0, "dropout_p": 0.0, "seed": None, "copy_dtype": own},
         "_rotary": turned | {"interleaved": False, "per_channel": True, "q_dtype": own, "k_dtype": wide},

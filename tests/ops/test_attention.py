@@ -30,6 +30,12 @@ def test_lengths_either_side_of_every_tile(qkv, dim):
         check(*qkv(5, length, dim, batch=1))
 
 
+@pytest.mark.parametrize("length", [197, 224, 257, 288, 289, 448])
+def test_lengths_that_share_out_the_tiles_of_keys(qkv, device, length):
+    check(*qkv(length, length, 128, batch=1))
+    check(*qkv(length, length, 64, batch=40 if device == "cuda" else 1))  # enough for the taller tile
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 6), (6, 2), (6, 1)])
 def test_grouped_heads(qkv, heads, kv_heads):
     check(*qkv(heads=heads, kv_heads=kv_heads))

@@ -52,7 +52,7 @@ CASES = [
     (
         "linear",
         {"activation": "swish"},
-        "activation is 'swish', but must be none, relu, gelu, gelu_tanh, gelu_sigmoid or silu",
+        "activation is 'swish', but must be none, relu, relu2, gelu, gelu_tanh, gelu_sigmoid or silu",
     ),
     ("linear", {"weight": torch.t}, r"weight has shape \[64, 32\], but must be \[outputs, 64\]"),
     ("linear", {"bias": torch.Tensor.float}, "bias is float32"),

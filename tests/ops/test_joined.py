@@ -110,9 +110,9 @@ def test_rotary_with_a_norm_of_each_head_and_a_cache(make, device, dtype, dim, p
     assert torch.equal(caches[1], wanted[1])
 
 
-def turned_heads(y, cos, sin, gain):
+def turned_heads(y, cos, sin, gain, interleaved=False):
     heads = normalised(y.unflatten(-1, (-1, 2 * cos.shape[-1])), gain)
-    return reference.rotary(heads, heads, cos[:, :, None], sin[:, :, None], False)[0].flatten(-2)
+    return reference.rotary(heads, heads, cos[:, :, None], sin[:, :, None], interleaved)[0].flatten(-2)
 
 
 @pytest.mark.slow_unless("fp32")
@@ -136,6 +136,34 @@ def test_projections_with_rotary_after(make, samples, tokens, table_samples, dim
         parameters = [each for pair in zip(weight.split(widths), bias.split(widths), strict=True) for each in pair]
     actual = ops._linear_rotary(x, *parameters, *tables, 3, 1, *gains, 0.1, 1.0)
     compare(actual if weights == "apart" else actual[0].split(widths, -1), plain, x, weight, bias, *tables, *gains)
+
+
+@pytest.mark.slow_unless("fp32")
+@pytest.mark.parametrize(("samples", "tokens", "table_samples"), [(1, 3, 1), (3, 70, 3), (2, 2501, 1)])
+@pytest.mark.parametrize("dim", [24, 64, 128])
+@pytest.mark.parametrize("turning", ["none", "halves", "neighbours", "normalised neighbours"])
+def test_projections_into_longer_tensors(make, samples, tokens, table_samples, dim, turning):
+    widths, interleaved = [5 * dim, 3 * dim, 72], "neighbours" in turning
+
+    def plain(x, weight, bias, cos, sin, q_gain, k_gain):
+        q, k, v = reference.linear(x, weight, bias).split(widths, -1)
+        if cos is None:
+            return q, k, v
+        return turned_heads(q, cos, sin, q_gain, interleaved), turned_heads(k, cos, sin, k_gain, interleaved), v
+
+    x, weight, bias = make(samples, tokens, 1032), make(sum(widths), 1032, scale=0.03), make(sum(widths))
+    tables = [None if turning == "none" else make(table_samples, tokens, dim // 2) for _ in range(2)]
+    gains = [make(dim) if "normalised" in turning else None for _ in "qk"]
+    parameters = [each for pair in zip(weight.split(widths), bias.split(widths), strict=True) for each in pair]
+    outs = [make(samples, tokens + 12, width) for width in widths]
+    before = [out.clone() for out in outs]
+    ops._linear_into(x, *parameters, *outs, 7, *tables, 5, 3, *gains, 0.1, 1.0, interleaved)
+    compare(tuple(out[:, 7:-5] for out in outs), plain, x, weight, bias, *tables, *gains)
+    for old, new in zip(before, outs, strict=True):
+        assert torch.equal(old[:, :7], new[:, :7]) and torch.equal(old[:, -5:], new[:, -5:])
+    for start in (-1, 13):
+        with pytest.raises(ValueError, match=f"out0 must be contiguous, with room for {tokens} tokens"):
+            ops._linear_into(x, *parameters, *outs, start)
 
 
 @pytest.mark.slow_unless("fp32")

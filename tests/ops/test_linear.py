@@ -32,6 +32,7 @@ SIZES = [
     (1, 8, 8),
     (12, 1100, 53),
     (33, 384, 1536),
+    (330, 1120, 608),  # for AMX, several chunks of rows and ranges of columns
     (63, 56, 72),
     (65, 64, 128),
     (129, 136, 136),

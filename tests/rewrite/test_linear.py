@@ -23,6 +23,9 @@ def tanh_gelu(x, cubic=0.044715):
 ACTIVATIONS = [
     ("relu", F.relu),
     ("relu", partial(F.relu, inplace=True)),
+    ("relu2", lambda x: F.relu(x).square()),
+    ("relu2", lambda x: F.relu(x) ** 2),
+    ("relu2", lambda x: F.relu(x) * F.relu(x)),
     ("gelu", F.gelu),
     ("gelu", lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2)))),
     ("gelu_tanh", partial(F.gelu, approximate="tanh")),
@@ -73,12 +76,24 @@ def test_products(inputs, name, dynamic):
         lambda x, w, b, u: F.silu(F.linear(x, w)) * F.linear(x, u).transpose(1, 2),
         lambda x, w, b, u: (up := F.linear(x, u), F.silu(F.linear(x, w)) * up),
         lambda x, w, b, u: (gate := F.silu(F.linear(x, w)), gate * F.linear(x, u)),
-        lambda x, w, b, u: F.relu(F.linear(x, w)) ** 2,
+        lambda x, w, b, u: F.relu(F.linear(x, w)) ** 3,
+        lambda x, w, b, u: (h := F.relu(F.linear(x, w)), h * h),
     ],
 )
 def test_what_is_not_a_gate_stays_outside(inputs, function):
     call = LinearCall.of(check(function, *inputs, linear=1).calls("_linear")[0])
     assert call.has_only("x", "weight", "activation")
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(2, 1), (1, 0.5), (-0.3, 0), (1, 1)])
+@pytest.mark.parametrize("added", [lambda b, u: u, lambda b, u: b[:, None], lambda b, u: b * 2 + u[:1].T])
+def test_an_addmm_of_any_form(inputs, dtype, alpha, beta, added):
+    def layer(x, w, b, u):
+        c = added(b, u) if beta else b * torch.nan
+        return F.gelu(torch.addmm(c, x[0], w, alpha=alpha, beta=beta))
+
+    graph = check(layer, *(x.to(dtype) for x in inputs), linear=1)
+    assert graph.calls("matmul") and not graph.calls("addmm")
 
 
 def input_changed_on_the_way(x, w, b, u):
@@ -95,10 +110,8 @@ def input_changed_on_the_way(x, w, b, u):
         ("none of", lambda x, w, b, u: tanh_gelu(F.linear(x, w, b), cubic=0.0447)),
         ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * torch.sigmoid(1.7 * h)),
         ("none of", lambda x, w, b, u: (h := F.linear(x, w, b)) * 0.5 * (1 + torch.erf(h / 1.41421))),
-        ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, alpha=2))),
-        ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, beta=0.5))),
-        ("its bias", lambda x, w, b, u: F.gelu(torch.addmm(u, x[0], w))),
-        ("its bias", lambda x, w, b, u: F.gelu(torch.addmm(b[:, None], x[0], w))),
+        ("alpha or a beta", lambda x, w, b, u: F.gelu(torch.addmm(b, x[0], w, alpha=2).view(-1))),
+        ("its bias", lambda x, w, b, u: F.gelu(torch.addmm(u, x[0], w).view(-1))),
         ("changed in place", input_changed_on_the_way),
         ("another type", lambda x, w, b, u: F.gelu(F.linear(x.bfloat16(), w.bfloat16()).float())),
     ],

@@ -180,6 +180,14 @@ def to_halves(x, cos, sin):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_neighbours_that_are_written_half_a_head_apart(inputs, dynamic):
+    def both(q, k, cos, sin):
+        return to_halves(q, cos, sin), to_halves(k, cos, sin)
+
+    assert len(check(both, *inputs, rotary=1, dynamic=dynamic).calls("_rotary")) == 1
+
+
 UNKNOWN = "a spelling that we do not recognise"
 OTHERS = {
     "read between the writes": (read_between_the_writes, UNKNOWN),
@@ -189,7 +197,6 @@ OTHERS = {
     "rolled as one row": (lambda x, cos, sin: x * cos + x.roll(8) * sin, UNKNOWN),
     "pairs of tokens": (lambda x, cos, sin: x * cos + exchanged(x.mT).mT * sin, UNKNOWN),
     "a view of a conjugate": (view_of_a_conjugate, "a view of a conjugate"),
-    "to halves": (to_halves, "writes them half a head apart"),
 }
 
 

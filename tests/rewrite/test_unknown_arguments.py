@@ -83,6 +83,20 @@ def adapted(x, weights, cos, sin, gain):
     return *projections(x, weights, cos, sin, gain, layer), F.gelu(layer(weights[3]))
 
 
+def two_streams(x, weights, cos, sin):
+    def rotate(y):
+        a, b = y.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def heads(tokens, weight):
+        return F.linear(tokens, weight).unflatten(-1, (2, 64)).transpose(1, 2)
+
+    text, image = x[:, :9] * 2, x[:, 9:] * 2
+    q, k, v = (torch.cat([heads(text, weight), heads(image, weight)], 2) for weight in weights[:3])
+    wide = torch.cat([F.linear(x, weights[3]), F.gelu(F.linear(x, weights[4]))], -1)
+    return rotate(q), rotate(k), v * 2, F.silu(F.linear(wide, torch.cat(weights[:2], 1)))
+
+
 def program(name):
     length = 1 if name == "decode" else 20
     x, weights = torch.randn(2, length, WIDTH), [torch.randn(WIDTH, WIDTH) for _ in range(5)]
@@ -93,6 +107,8 @@ def program(name):
         return quantised, (x, [each.to(torch.int8) for each in weights], torch.rand(WIDTH, 1), *rotation)
     if name == "adapted":
         return adapted, (x, weights, *rotation)
+    if name == "two streams":
+        return two_streams, (x, weights, *rotation[:2])
     if name == "training":
         return mixed_precision, (x.requires_grad_(), weights)
     return prefill, (x, weights, *rotation, torch.ones(2, length, dtype=torch.bool), torch.zeros(2, length).long())
@@ -203,6 +219,12 @@ CHANGES = {
         "join_rotary": {"_rotary", "_sibling_linear"},
         "read_adapters": {"_linear", "_linear_rotary"},
     },
+    "two streams": {
+        "turn_each_piece": {"_rotary"},
+        "join_rotary": {"_rotary", "_sibling_linear"},
+        "read_in_place": {"_linear"},
+        "write_in_place": {"_linear_rotary"},
+    },
     "training": {"narrow_result": {"_norm"}, "copy_result": {"_norm"}},
 }
 
@@ -213,6 +235,10 @@ def test_joins_and_the_packer(monkeypatch, name):
     monkeypatch.setattr(plain, "_runs_on_our_products", lambda _: True)
     monkeypatch.setattr(plain, "folds_norms", lambda _: name == "decode")
     monkeypatch.setitem(plain.FEW_ROWS, "cpu", range(1, 17))
+    if name == "two streams":
+        monkeypatch.setattr(plain, "runs_on_hopper", lambda _: True)
+        monkeypatch.setattr(plain, "SMALL_RESULT", 0)
+        monkeypatch.setitem(plain.FEW_ROWS, "cpu", range(1, 2))
     changes, lost = {}, []
 
     def backend(module, _inputs):
@@ -234,6 +260,8 @@ def test_joins_and_the_packer(monkeypatch, name):
 def test_every_step_that_starts_from_one_of_our_ops_is_walked():
     ours = {kind.op for kind in DECLARED.values()}
     joins = {join.pattern.__name__ for join in (*pipeline.JOINS, *pipeline.LATE_JOINS) if ours & set(join.anchors)}
-    assert joins | {"copy_result", "join_rounding", "packer"} == {step for steps in CHANGES.values() for step in steps}
+    assert joins | {"copy_result", "join_rounding", "write_in_place", "packer"} == {
+        step for steps in CHANGES.values() for step in steps
+    }
     per_token = {kind.op_name for kind in DECLARED.values() if kind.per_token}
     assert per_token == PER_TOKEN

@@ -49,6 +49,33 @@ def test_a_safe_softmax_gives_zeros_only_for_a_row_of_minus_infinity(make, added
     check(attend, *make(3, 2, 4, 9, 16), shown, torch.where(shown, 0.0, fill), attention=1)
 
 
+@pytest.mark.parametrize("fills_first", [False, True])
+@pytest.mark.parametrize("low", [-1e4, -1e10, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_finite_fill_beside_an_additive_mask(make, fills_first, low):
+    """The scores are too large to vanish in the fill, and one row is filled whole."""
+
+    def attend(q, k, v, shown, addend):
+        scores = q @ k.mT * 20
+        scores = (
+            scores.masked_fill(~shown, -1e9) + addend if fills_first else (scores + addend).masked_fill(~shown, -1e9)
+        )
+        return scores.softmax(-1) @ v
+
+    shown, addend = make(2, 1, 9, 9) > 0, make(2, 1, 1, 9) * 0
+    shown[:, :, 3] = False
+    shown[:, :, 4, :2], shown[:, :, 4, 2:] = True, False
+    addend[0, ..., :2] = low
+    check(attend, *make(3, 2, 4, 9, 16), shown, addend, attention=1)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4, 1, 1), (2, 4, 9, 1)])
+def test_a_tensor_as_the_scale(make, shape):
+    def attend(q, k, v, scale):
+        return (q @ k.mT * scale).softmax(-1) @ v
+
+    check(attend, *make(3, 2, 4, 9, 16), make(*shape, 1)[..., 0], attention=1)
+
+
 def rms_in_place(x, gain, square):
     y = wide(x).clone()
     y *= square(y.clone()).mean(-1, keepdim=True).add_(1e-6).rsqrt_()

@@ -115,10 +115,14 @@ def main():
         fusedops.attention(make(1, 7, 1, 40), make(1, 1, keys, 40), make(1, 1, keys, 40))
     many = make(70, 3, 200, 64)
     fusedops.attention(many, many, many)
+    fusedops.attention(*3 * [many[:, :, :131]])
     fusedops.attention(many, many, many, causal=True)
     fusedops.attention(*3 * [many[:, :, :150]], bias=make(150, 150))
     for width in (72, 2056, 17001):
         backward(fusedops.add_layer_norm, make(5, width), make(5, width), make(width), make(width), dropout_p=0.1)
+        x, (gate, scale, shift) = make(3, 5, width), make(3, 3, 1, width)
+        ops._add_norm(x, x, None, None, 1e-5, True, 1, gate=gate, scale=scale, shift=shift)
+        ops._norm_backward(x, x, None, x, None, None, 1e-5, True, 1.0, 0.0, 1, 1, None, None, gate, scale)
         ops._linear_activation_backward(make(5, width), make(5, width), make(5, width), "silu", True, True)
         target = torch.tensor([0, -100, width - 1, width, -1]).cuda()
         ops._linear_log_sums(make(5, width), target, -100)
@@ -151,6 +155,8 @@ def main():
     for rows, dim in [(70, 64), (2200, 128)]:
         x, weight, table = make(1, rows, depth), make(16 * dim + 40, depth), make(1, rows, dim // 2)
         ops._linear_rotary(x, weight, *[None] * 5, table, table, 13, 3, make(dim), make(dim))
+        outs, layers = make(3, 1, rows + 3, 2 * dim), (weight[: 2 * dim], None) * 3
+        ops._linear_into(x, *layers, *outs, 3, table, table, 2, 2, interleaved=True)
     torch.cuda.synchronize()
     print("finished")
 

@@ -32,6 +32,14 @@ bool wants_counter(const AttentionProblem& problem, int work, const Card& card) 
   return is_uneven(problem) && work > (is_short ? kFewRounds : 1) * card.sms;
 }
 
+// An image's patches and its class token often end just past a tile, so a few tiles share the keys evenly. Under a
+// mask the length changes from call to call, which would build more kernels, and a plan's blocks fix the tile.
+int key_tile(const AttentionProblem& problem) {
+  constexpr int kWhole = 128, kLeast = 96, kStep = 16;
+  if (is_uneven(problem) || problem.is_paged() || problem.dropout.is_on() || problem.keys <= kWhole) return kWhole;
+  return greater(ceil_div(problem.keys, ceil_div(problem.keys, kWhole) * kStep) * kStep, kLeast);
+}
+
 // The output and two tiles of scores must fit a consumer's registers. Small heads leave room for a third consumer,
 // which they need: their softmax takes as long as their products. The taller tile loses when it leaves SMs idle,
 // when it makes no fewer tiles, or when much of it lies outside a band, as it may under any mask that varies by query.
@@ -45,7 +53,7 @@ Tile hopper_tile(const AttentionProblem& problem, const Card& card) {
   const bool heavy = problem.dropout.is_on() || problem.biases[problem.is_packed() ? 0 : 1].dtype != Dtype::kNone;
   const bool tall = dims.widest() <= 64 && !heavy && rows > 128 * card.sms &&
                     (slanted ? span > 1024 : ceil_div(span, 192) < ceil_div(span, 128));
-  return {tall ? 192 : 128, dims.head > 192 || dims.value > 128 || has_bias(problem) ? 64 : 128};
+  return {tall ? 192 : 128, dims.head > 192 || dims.value > 128 || has_bias(problem) ? 64 : key_tile(problem)};
 }
 
 int ampere_bytes(Tile tile, const AttentionProblem& problem) {
@@ -152,6 +160,12 @@ std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& c
   constexpr int kLong = 1 << 20;
   std::vector<Variant> variants;
   if (may_run_on_wgmma(problem, card)) variants.push_back(counter_variant());
+  for (const int keys : {192, 224}) {
+    AttentionProblem even = problem;
+    even.queries = even.keys = keys;
+    if (is_uneven(problem) || !may_run_on_wgmma(problem, card)) continue;
+    for (const int batch : {1, kLong}) even.batch = batch, variants.push_back(attention_variant(even, card));
+  }
   problem.batch = 1;
   problem.band_low = -kMaxTokens;
   problem.band_high = kMaxTokens;

@@ -93,6 +93,8 @@ void add_attention(Catalog& catalog, const Card& card, Dtype narrow) {
 
   for (const int head_dim : {64, 128}) {
     add(kHalf, head_dim, true, plain);
+    for (const int tokens : {197, 257})
+      add(narrow, head_dim, true, [=](AttentionProblem& problem) { problem.queries = problem.keys = tokens; });
     add(narrow, head_dim, true, planned);
     add(narrow, head_dim, true, both(packed, planned));
     add(narrow, head_dim, true, decoding);
@@ -165,6 +167,13 @@ void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, kFloat, kFloat, 384, true, true);
   add(narrow, kFloat, kFloat, 768, true, true, some_dropout());
   add(Dtype::kBFloat16, kFloat, kFloat, 100001, true, false);
+  for (const Dtype table : {narrow, kFloat}) {
+    NormProblem modulated = {rows(narrow), rows(narrow), rows(table), rows(table), rows(narrow), rows(narrow), 1,
+                             3072,         0.f,          true};
+    modulated.gate = rows(table);
+    modulated.of_gate = {1, 2};
+    catalog.push_back({norm_variant(modulated, card), true});
+  }
 }
 
 void add_row_backwards(Catalog& catalog, Dtype narrow) {
@@ -181,6 +190,10 @@ void add_row_backwards(Catalog& catalog, Dtype narrow) {
   add_norm(narrow, 2048, false, {}, true);
   add_norm(narrow, 8192, true, {}, true);
   add_norm(kFloat, 100001, true, {}, false);
+  const Rows own = rows(narrow);
+  catalog.push_back(
+      {norm_backward_variant({own, own, own, own, own, own, {{}, 3072}, 1, 0.f, true, 0.f, {}, {}, own, {1, 2}}),
+       true});
 
   const auto add_activation = [&](Dtype dtype, Activation activation, bool gated) {
     const Rows own = rows(dtype), up = rows(gated ? dtype : kNone);
@@ -232,7 +245,7 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(narrow, 16384, 768, Activation::kGelu, false, false, false, 1, kNone, narrow);
   add(narrow, 8192, 4096, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(narrow, 16384, 768, Activation::kNone, false, false, true);
-  add(kHalf, 32, 768, Activation::kRelu, false, false, true);
+  add(kHalf, 32, 768, Activation::kReluSquared, false, false, true);
   add(narrow, 128, 768, Activation::kSilu, true, false, false);
   add(narrow, 16384, 768, Activation::kSilu, true, false, false, 1, kNone, narrow);
   add(narrow, 512, 768, Activation::kGelu, false, false, false);
@@ -255,17 +268,20 @@ void add_linears(Catalog& catalog, const Card& card, Dtype narrow) {
   add(kFloat, 4096, 768, Activation::kNone, false, false, false, 3);
   add(kFloat, 4096, 768, Activation::kSilu, true, true, false, 1, kNone, kFloat);
 
-  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone) {
+  const auto add_rotating = [&](int count, int head_dim, const void* gain, Dtype input_gain = kNone,
+                                bool interleaved = false) {
     const Rows matrix = rows(narrow);
     const LinearProblem problem = {matrix, matrix, {}, false, 1024, {matrix, matrix, {}, {}, count, 1024}};
     LinearGroup group = {{problem, problem, problem}, kMaxSiblings, rows(input_gain)};
-    group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}};
+    group.rotation = {head_dim, count, nullptr, nullptr, 0, 0, {gain, gain}, 0.f, 0.f, interleaved};
     if (takes_linear(group, card)) catalog.push_back({linear_variant(group, card), true});
   };
   add_rotating(16384, 64, nullptr);
   add_rotating(16384, 128, &card);
   add_rotating(512, 128, &card);
   add_rotating(1000, 64, nullptr);
+  add_rotating(16384, 128, &card, kNone, true);
+  add_rotating(100, 64, nullptr, kNone, true);
   add_rotating(100, 64, &card);
   add_rotating(64, 64, &card);
   add_rotating(16, 64, nullptr);

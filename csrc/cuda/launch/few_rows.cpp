@@ -64,7 +64,7 @@ HopperTile hopper_tile(const LinearGroup& group, const Card& card) {
 
 bool suits_hopper(const LinearGroup& group, const Card& card) {
   const LinearProblem& problem = group.parts[0];
-  if (!card.has_wgmma() || problem.epilogue.rows > HopperParams::kMaxRows) return false;
+  if (!card.has_wgmma() || problem.epilogue.rows > HopperParams::kMaxRows || group.rotation.interleaved) return false;
   if (!normalises(group)) return true;
   const int steps = ceil_div(problem.depth, step_depth(problem) * hopper_tile(group, card).splits);
   return can_normalise(group, steps * step_depth(problem), HopperParams::kNormalisedBytes);

@@ -146,6 +146,7 @@ Variant tiled_variant(const LinearGroup& group, LinearTile tile) {
            {"kGated", problem.is_gated()},
            {"kResidual", after.residual.dtype != Dtype::kNone},
            {"kRotaryDim", group.rotation.head_dim},
+           {"kInterleaved", group.rotation.interleaved},
            {"kHeadNorm", group.rotation.gains[0] != nullptr},
            {"kTerms", group.term_count > 0},
            {"kBackward", group.backward.is_on()},

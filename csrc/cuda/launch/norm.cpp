@@ -15,9 +15,9 @@ struct RowLayout {
 RowLayout layout_for(const NormProblem& problem) {
   constexpr int kMinThreads = 128, kMaxThreads = 1024, kMinRowThreads = 8;
   const bool wide_types = problem.x.dtype == Dtype::kFloat32 && problem.y.dtype == Dtype::kFloat32;
-  const int vector =
-      widest_vector(wide_types && problem.width <= 16384 ? 4 : 8, problem.width,
-                    {problem.x, problem.residual, problem.weight, problem.bias, problem.y, problem.total});
+  const int vector = widest_vector(
+      wide_types && problem.width <= 16384 ? 4 : 8, problem.width,
+      {problem.x, problem.residual, problem.weight, problem.bias, problem.y, problem.total, problem.gate});
   const int most = vector == 1 ? 16 : 4, count = problem.width / vector;
   const int row_threads = clamped(power_of_two_at_least(ceil_div(count, most)), kMinRowThreads, kMaxThreads);
   const int vectors = ceil_div(count, row_threads);
@@ -39,6 +39,8 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kResidual", problem.residual.dtype},
            {"kWeight", problem.weight.dtype},
            {"kBias", problem.bias.dtype},
+           {"kGate", problem.gate.dtype},
+           {"kVaries", problem.of_weight.varies() || problem.of_bias.varies() || problem.of_gate.varies()},
            {"kTotal", problem.total.dtype},
            {"kY", problem.y.dtype},
            {"kYCopy", problem.y_copy.dtype},

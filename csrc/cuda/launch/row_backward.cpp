@@ -22,9 +22,9 @@ NormLayout layout_for(const NormGradients& problem) {
   constexpr int kMinThreads = 128, kMaxThreads = 512, kMinRowThreads = 8;
   const int width = problem.sums.columns;
   const bool wide_types = problem.total.dtype == Dtype::kFloat32;
-  const int vector =
-      widest_vector(wide_types ? 4 : 8, width,
-                    {problem.total, problem.weight, problem.dy, problem.dy_copy, problem.d_total, problem.dx});
+  const int vector = widest_vector(
+      wide_types ? 4 : 8, width,
+      {problem.total, problem.weight, problem.dy, problem.dy_copy, problem.d_total, problem.dx, problem.gate});
   const int row_threads = clamped(power_of_two_at_least(ceil_div(width, 8)), kMinRowThreads, kMaxThreads);
   const int columns = ceil_div(width, row_threads);
   const bool resident = columns <= (vector == 1 ? 8 : 16), heavy = columns > 8 || vector == 1 || row_threads > 256;
@@ -57,6 +57,8 @@ Variant norm_backward_variant(const NormGradients& problem) {
           0,
           {{"kTotal", problem.total.dtype},
            {"kWeight", problem.weight.dtype},
+           {"kGate", problem.gate.dtype},
+           {"kVaries", problem.of_weight.varies() || problem.of_gate.varies()},
            {"kDy", problem.dy.dtype},
            {"kDyCopy", problem.dy_copy.dtype},
            {"kDTotal", problem.d_total.dtype},

@@ -175,6 +175,33 @@ class LinearRotaryCall(Siblings, HeadNorms, op="_linear_rotary"):
     sin: Operand
     q_heads: int
     k_heads: int
+    interleaved: bool = False
+
+
+class LinearIntoCall(Quantised, HeadNorms, op="_linear_into"):
+    """Three siblings, rotated if there are tables. They are written to three longer tensors, from token `start` on."""
+
+    x: Operand
+    weight0: Operand
+    bias0: Operand | None = None
+    weight1: Operand
+    bias1: Operand | None = None
+    weight2: Operand
+    bias2: Operand | None = None
+    out0: Operand
+    out1: Operand
+    out2: Operand
+    start: int
+    cos: Operand | None = None
+    sin: Operand | None = None
+    q_heads: int = 0
+    k_heads: int = 0
+    interleaved: bool = False
+
+    lowering = Lowering.ANY_STRIDES
+
+    def fake(self) -> None:
+        return None
 
 
 class LinearCacheRotaryCall(Siblings, HeadNorms, op="_linear_cache_rotary"):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.ops.library import ops
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "gelu_sigmoid", "silu"]
+Activation = Literal["none", "relu", "relu2", "gelu", "gelu_tanh", "gelu_sigmoid", "silu"]
 
 
 def linear(
@@ -24,6 +24,7 @@ def linear(
         weight: `[outputs, inputs]`. A transposed view costs no copy.
         bias: `[outputs]`.
         activation: `"gelu"` is the exact form, and `"gelu_tanh"` and `"gelu_sigmoid"` its approximations.
+            `"relu2"` is ReLU squared.
         residual: Shaped like the result.
     """
     return ops.linear.default(x, weight, bias, activation, residual)

@@ -142,7 +142,7 @@ class SiblingsGradient(_LayersGradient[Siblings], of=[SiblingLinearCall]):
 class LinearRotaryGradient(SiblingsGradient, of=[LinearRotaryCall]):
     """For q and k from weights of their own, and tables that are not learned."""
 
-    understands = (*SiblingsGradient.understands, "cos", "sin", "q_heads", "k_heads")
+    understands = (*SiblingsGradient.understands, "cos", "sin", "q_heads", "k_heads", "interleaved")
     takes_absent_gradients = False
 
     def forward(self, call: Any) -> tuple[Any, Tensors]:
@@ -158,6 +158,7 @@ class LinearRotaryGradient(SiblingsGradient, of=[LinearRotaryCall]):
             k=dk.unflatten(2, (call.k_heads, -1)),
             cos=call.cos.unsqueeze(2),
             sin=-call.sin.unsqueeze(2),
+            interleaved=call.interleaved,
             q_dtype=dtype,
             k_dtype=dtype,
         ).run()

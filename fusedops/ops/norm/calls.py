@@ -10,9 +10,14 @@ from fusedops.ops.gradient import draw_seed
 from fusedops.ops.library import TYPE_NUMBERS, type_number
 from fusedops.ops.traits import ROW_AXES, Autocast, Lowering, PerToken, along
 
+MODULATION = ("gate", "scale", "shift")
+
 
 class Norm(Call):
-    """norm(x + residual) * (weight + weight_offset) + bias. It is LayerNorm if `centered`, else RMSNorm."""
+    """norm(x * gate + residual) * (weight + weight_offset) + bias. It is LayerNorm if `centered`, else RMSNorm.
+
+    `scale` and `shift` take the places of `weight` and `bias`. They and the gate may differ by sample or by token.
+    """
 
     x: Operand
     residual: Operand | None = None
@@ -22,6 +27,9 @@ class Norm(Call):
     centered: bool = False
     dtype: int  # of the result, as an index into TYPE_NUMBERS
     weight_offset: float = 0.0
+    gate: Operand | None = None
+    scale: Operand | None = None
+    shift: Operand | None = None
 
     lowering = Lowering.DENSE_RESULTS
 
@@ -31,7 +39,8 @@ class NormCall(Norm, op="_norm"):
     seed: Operand | None = None
 
     per_token: ClassVar[PerToken | None] = PerToken(
-        rows=("x", "residual"), shared=("weight", "bias", "eps", "centered", "dtype", "weight_offset", "dropout_p")
+        rows=("x", "residual", *MODULATION),
+        shared=("weight", "bias", "eps", "centered", "dtype", "weight_offset", "dropout_p"),
     )
 
     def fake(self) -> Any:
@@ -93,6 +102,8 @@ class NormBackwardCall(Call, op="_norm_backward"):
     residual_dtype: int | None
     weight_dtype: int | None
     bias_dtype: int | None
+    gate: Operand | None = None
+    scale: Operand | None = None
 
     lowering = Lowering.ANY_STRIDES
 

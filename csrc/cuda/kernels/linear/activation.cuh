@@ -41,6 +41,8 @@ FUSEDOPS_INLINE float activate(float x) {
     return x;
   } else if constexpr (kActivation == Activation::kRelu) {
     return x < 0.f ? 0.f : x;
+  } else if constexpr (kActivation == Activation::kReluSquared) {
+    return x < 0.f ? 0.f : x * x;
   } else if constexpr (kActivation == Activation::kGelu) {
     return x * normal_share<kType>(x);
   } else {
@@ -72,6 +74,8 @@ FUSEDOPS_INLINE float through_activation(float dy, float x) {
     return dy;
   } else if constexpr (kActivation == Activation::kRelu) {
     return x <= 0.f ? 0.f : dy;
+  } else if constexpr (kActivation == Activation::kReluSquared) {
+    return x <= 0.f ? 0.f : 2.f * x * dy;
   } else if constexpr (kActivation == Activation::kGelu) {
     const float bell = kWide ? expf(-0.5f * x * x) : fast_exp2(-0.5f * kLog2E * x * x);
     return dy * fmaf(x * kNormalPeak, bell, normal_share<kType>(x));

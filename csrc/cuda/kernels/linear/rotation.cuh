@@ -38,12 +38,7 @@ class FragmentRotation {
   // To this lane's values of one head.
   FUSEDOPS_INLINE void apply(const HeadRotation& rotation, int part, float* head) const {
     if constexpr (Config::kHeadNorm) normalise(rotation, part, head);
-#pragma unroll
-    for (int i = 0; i < kValues / 2; i += 2) {
-      const float2 cos = unpack<Config::kType>(cos_[i / 2]), sin = unpack<Config::kType>(sin_[i / 2]);
-      turn(head[i], head[i + kValues / 2], cos.x, sin.x);
-      turn(head[i + 1], head[i + 1 + kValues / 2], cos.y, sin.y);
-    }
+    Config::kInterleaved ? turn_neighbours(head) : turn_halves(head);
   }
 
  private:
@@ -53,6 +48,28 @@ class FragmentRotation {
     const float turned = a * cos - b * sin;
     b = b * cos + a * sin;
     a = turned;
+  }
+
+  FUSEDOPS_INLINE void turn_halves(float* head) const {
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 2) {
+      const float2 cos = unpack<Config::kType>(cos_[i / 2]), sin = unpack<Config::kType>(sin_[i / 2]);
+      turn(head[i], head[i + kValues / 2], cos.x, sin.x);
+      turn(head[i + 1], head[i + 1 + kValues / 2], cos.y, sin.y);
+    }
+  }
+
+  // Of each 8 pairs, a lane turns those numbered lane_in_quad() and 4 more. It was dealt the entries of two others.
+  FUSEDOPS_INLINE void turn_neighbours(float* head) const {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      const int word = i / 8 * 2 + half_of(i), holder = i / 4 % 2 * 2 + lane_in_quad() / 2;
+      const auto entry = [&](u32 own) {
+        const float2 two = unpack<Config::kType>(__shfl_sync(kAllLanes, own, holder, kQuad));
+        return lane_in_quad() % 2 ? two.y : two.x;
+      };
+      turn(head[i], head[i + 1], entry(cos_[word]), entry(sin_[word]));
+    }
   }
 
   FUSEDOPS_INLINE static void normalise(const HeadRotation& rotation, int part, float* head) {

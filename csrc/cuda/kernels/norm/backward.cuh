@@ -72,6 +72,7 @@ class Worker {
       add_to_sums(terms, v, column);
       store<Config::kDResidual>(problem_.d_residual, g, column);
       drop(problem_.dropout, g, row_, column);
+      apply_gate(problem_, g, row_, column);
       store<Config::kDx>(problem_.dx, g, column);
     });
   }
@@ -135,7 +136,8 @@ class Worker {
 
   FUSEDOPS_INLINE void gained(float (&g)[kVector], int v, int column) const {
     Vector<Config::kWeight, kVector> weight;
-    if constexpr (Config::kWeight != Dtype::kNone) weight = weight.load(problem_.weight.data, column);
+    if constexpr (Config::kWeight != Dtype::kNone)
+      weight = load_shared_row<Config::kWeight>(problem_.weight, problem_.of_weight, row_, column);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       g[i] = Config::kWeight == Dtype::kNone ? dy(v, i) : dy(v, i) * (weight[i] + problem_.weight_offset);

@@ -54,6 +54,7 @@ class Row {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) sums[i] = x[v][i];
         drop(problem_.dropout, sums, row_, column(start, v));
+        if (column(start, v) < width_) apply_gate(problem_, sums, row_, column(start, v));
 #pragma unroll
         for (int i = 0; i < kVector; ++i) sums[i] += residual[v][i];
         totals_[v] = Total::round(sums);
@@ -162,12 +163,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
 #pragma unroll
     for (int i = 0; i < kVector; ++i) y[i] = (values[i] - mean - spread.drift) * spread.scale;
     if constexpr (Config::kWeight != Dtype::kNone) {
-      const auto weight = Vector<Config::kWeight, kVector>::load(problem.weight.data, column);
+      const auto weight = load_shared_row<Config::kWeight>(problem.weight, problem.of_weight, index, column);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) y[i] *= weight[i] + problem.weight_offset;
     }
     if constexpr (Config::kBias != Dtype::kNone) {
-      const auto bias = Vector<Config::kBias, kVector>::load(problem.bias.data, column);
+      const auto bias = load_shared_row<Config::kBias>(problem.bias, problem.of_bias, index, column);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) y[i] += bias[i];
     }

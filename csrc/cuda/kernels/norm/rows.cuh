@@ -1,7 +1,7 @@
 // What a norm's forward and backward kernels share: kRowThreads threads work on one row, with kVectors runs each.
 #pragma once
 
-#include "common/dropout.h"
+#include "common/norm.h"
 #include "ptx/shared.cuh"
 #include "tiles/reduce.cuh"
 #include "tiles/vector.cuh"
@@ -44,6 +44,21 @@ FUSEDOPS_INLINE void prefetch_row(const Rows& rows, Index row, int width) {
 #pragma unroll
   for (int column = threadIdx.x % kRowThreads * kStep; column < kSpan; column += kRowThreads * kStep) {
     if (column < width) prefetch_to_l2(start + column);
+  }
+}
+
+// From the row of a gain, a bias or a gate that goes with this row of x.
+template <Dtype kType>
+FUSEDOPS_INLINE Vector<kType, kVector> load_shared_row(const Rows& rows, Sharing sharing, Index row, int column) {
+  return Vector<kType, kVector>::load(rows.data, (Config::kVaries ? sharing.row_for(row) * rows.stride : 0) + column);
+}
+
+template <class Problem>
+FUSEDOPS_INLINE void apply_gate(const Problem& problem, float (&values)[kVector], Index row, int column) {
+  if constexpr (Config::kGate != Dtype::kNone) {
+    const auto gate = load_shared_row<Config::kGate>(problem.gate, problem.of_gate, row, column);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] *= gate[i];
   }
 }
 
