@@ -87,6 +87,7 @@ SIBLINGS = (SiblingLinearCall.op, LinearRotaryCall.op, LinearCacheRotaryCall.op)
 LATE_JOINS = [
     Join("linear", (aten.topk,), join_choice),
     Join("linear", (RotaryCall.op,), with_rotary.join_rotary, in_training=True),
+    Join("rotary", (RotaryCall.op,), head_norm.join_row_norm),
     Join("linear", (aten.linear, LinearCall.op), read_adapters, in_training=True),
     Join("linear", (aten.linear, LinearCall.op), read_bytes),
     Join("linear", (aten.linear, LinearCall.op), concatenations.read_in_place),

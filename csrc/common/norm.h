@@ -14,6 +14,13 @@ struct Sharing {
   FUSEDOPS_INLINE constexpr Index row_for(Index row) const { return varies() ? unsigned(row) / every % count : 0; }
 };
 
+// Rotary embedding of each head of a row, whose channels (2i, 2i + 1) are a pair. The tables have an entry for each.
+struct RowRotation {
+  Rows cos, sin;
+  Sharing sharing;
+  unsigned pairs;
+};
+
 // total = dropout(x) * gate + residual, rounded to total's type
 // y = normalise(total) * (weight + weight_offset) + bias
 struct NormProblem {
@@ -31,6 +38,7 @@ struct NormProblem {
   Float8Rows rounded;  // on Hopper, if present, y goes here instead
   Rows gate;
   Sharing of_weight, of_bias, of_gate;
+  RowRotation rotation;  // of y, and only where a GPU's thread holds whole pairs
 };
 
 // The row's mean and variance are worked out again from `total`, which costs less than storing them.

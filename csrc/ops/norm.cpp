@@ -17,21 +17,22 @@ void define_norm(torch::stable::detail::StableLibrary& library, const std::strin
   library.def((start + ", Tensor? gate=None, Tensor? scale=None, Tensor? shift=None) -> " + results).c_str());
 }
 
-Sharing share_rows(const Call& call, Operand& operand, const Operand& x) {
+Sharing share_rows(const Call& call, Operand& operand, const Shape& shape) {
   if (!operand) return {};
+  const int last = shape.size() - 1;
   call.require_floating(operand);
-  call.require(operand.rank() >= 1 && operand.size(-1) == x.size(-1) && operand.broadcasts_to(x.sizes), operand.name,
-               " has shape ", operand.sizes, ", but must have the last axis of ", x.sizes, " and broadcast to that");
-  const Operand whole = operand.broadcast(x.sizes);
-  int first = 0, end = x.rank() - 1;  // the axes from the first that it varies along to the last
+  call.require(operand.rank() >= 1 && operand.size(-1) == shape[last] && operand.broadcasts_to(shape), operand.name,
+               " has shape ", operand.sizes, ", but must have the last axis of ", shape, " and broadcast to that");
+  const Operand whole = operand.broadcast(shape);
+  int first = 0, end = last;  // the axes from the first that it varies along to the last
   while (first < end && whole.stride(first) == 0) ++first;
   while (first < end && whole.stride(end - 1) == 0) --end;
   const auto cut = [&](const Shape& all) {
-    return Shape(all.begin() + first, all.begin() + end).followed_by({all[x.rank() - 1]});
+    return Shape(all.begin() + first, all.begin() + end).followed_by({all[last]});
   };
-  operand = whole.view(cut(x.sizes), cut(whole.strides));
-  if (first < end) call.bounded(x.sizes.without_last().elements(), "the number of rows");
-  return {unsigned(Shape(x.sizes.begin() + end, x.sizes.end() - 1).elements()),
+  operand = whole.view(cut(shape), cut(whole.strides));
+  if (first < end) call.bounded(shape.without_last().elements(), "the number of rows");
+  return {unsigned(Shape(shape.begin() + end, shape.end() - 1).elements()),
           unsigned(operand.sizes.without_last().elements())};
 }
 
@@ -50,9 +51,9 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
     call.require(!(weight && given->scale) && !(bias && given->shift),
                  "scale and shift take the places of weight and bias");
     call.require(!given->gate || (residual && options.dropout_p == 0), "a gate needs a residual, and no dropout");
-    of_gate = share_rows(call, gate = {"gate", given->gate}, x);
-    if (given->scale) of_weight = share_rows(call, weight = {"scale", given->scale}, x);
-    if (given->shift) of_bias = share_rows(call, bias = {"shift", given->shift}, x);
+    of_gate = share_rows(call, gate = {"gate", given->gate}, x.sizes);
+    if (given->scale) of_weight = share_rows(call, weight = {"scale", given->scale}, x.sizes);
+    if (given->shift) of_bias = share_rows(call, bias = {"shift", given->shift}, x.sizes);
   }
   Operand seed("seed", options.seed);
   const Dropout dropout = dropout_of(call, options.dropout_p, seed);
@@ -66,25 +67,28 @@ Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, O
   if (options.copy_type) result.y_copy = call.empty(x.sizes, *options.copy_type);
   if (x.sizes.elements() == 0) return result;
 
-  const NormProblem problem = {call.rows(x),
-                               call.rows(residual),
-                               call.rows(weight),
-                               call.rows(bias),
-                               result.y ? call.rows(result.y) : Rows{nullptr, width, dtype_of(type)},
-                               {result.total.data, width, dtype_of(total_type)},
-                               x.sizes.elements() / width,
-                               width,
-                               float(options.eps),
-                               options.centered,
-                               float(options.weight_offset),
-                               dropout,
-                               call.rows(result.y_copy),
-                               options.rounded,
-                               call.rows(gate),
-                               of_weight,
-                               of_bias,
-                               of_gate};
+  NormProblem problem = {call.rows(x),
+                         call.rows(residual),
+                         call.rows(weight),
+                         call.rows(bias),
+                         result.y ? call.rows(result.y) : Rows{nullptr, width, dtype_of(type)},
+                         {result.total.data, width, dtype_of(total_type)},
+                         x.sizes.elements() / width,
+                         width,
+                         float(options.eps),
+                         options.centered,
+                         float(options.weight_offset),
+                         dropout,
+                         call.rows(result.y_copy),
+                         options.rounded,
+                         call.rows(gate),
+                         of_weight,
+                         of_bias,
+                         of_gate};
   if (call.on_gpu()) {
+    if (options.rotation) problem.rotation = *options.rotation;
+    result.is_rotated = options.rotation && cuda::norm_can_rotate(problem);
+    if (!result.is_rotated) problem.rotation = {};
     cuda::norm(problem, call.stream());
   } else {
     call.in_parallel(cpu::kernels().norm, problem, problem.rows, width);

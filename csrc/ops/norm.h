@@ -31,18 +31,20 @@ struct NormOptions {
   bool overwrites_x = false;                           // with y, so x must be dense and have its type
   Float8Rows rounded = {};                             // if present, it takes the place of y
   const Modulation* modulation = nullptr;
+  const RowRotation* rotation = nullptr;  // a GPU's kernel makes it if it can
 };
 
 struct Normed {
   Operand y, total, y_copy;
+  bool is_rotated;
 
   std::tuple<Tensor, Tensor> both() const { return {y, total}; }
 };
 
 void require_eps(const Call& call, double eps);
 
-// Checks an operand that broadcasts over the rows of x, and makes it a view of its distinct rows.
-Sharing share_rows(const Call& call, Operand& operand, const Operand& x);
+// Checks an operand that broadcasts to this shape over its rows, and makes it a view of its distinct rows.
+Sharing share_rows(const Call& call, Operand& operand, const Shape& shape);
 
 // Checks the operands too.
 Normed run_norm(const Call& call, Operand x, Operand residual, Operand weight, Operand bias,

@@ -45,8 +45,8 @@ Four norm_backward(Tensor outer, OptionalTensor outer_total, OptionalTensor oute
   require_eps(call, eps);
   call.require(!(weight && scale), "scale takes the place of weight");
   Operand gate("gate", gating);
-  const Sharing of_weight = scale ? share_rows(call, weight = {"scale", scale}, total) : Sharing{};
-  const Sharing of_gate = share_rows(call, gate, total);
+  const Sharing of_weight = scale ? share_rows(call, weight = {"scale", scale}, total.sizes) : Sharing{};
+  const Sharing of_gate = share_rows(call, gate, total.sizes);
   const int width = call.bounded(total.size(-1), "total's last axis");
   Operand dx = empty_if(call, total.sizes, x_type), d_residual = empty_if(call, total.sizes, residual_type);
   Operand sums[2] = {empty_if(call, {width}, weight_type), empty_if(call, {width}, bias_type)};

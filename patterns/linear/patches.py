@@ -3,6 +3,7 @@
 import torch
 from torch.fx import Node
 
+from fusedops.ops.library import native
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import arguments, aten, value
 from fusedops.refusal import expect
@@ -30,5 +31,7 @@ def patches_as_rows(edit: Edit, convolution: Node) -> None:
     cut = emit(aten.reshape.default, edit.cast(images, dtype), [samples, channels, grid[0], tall, grid[1], wide])
     rows = emit(aten.flatten.using_ints, emit(aten.permute.default, cut, [0, 2, 4, 1, 3, 5]), 3)
     matrix = emit(aten.flatten.using_ints, edit.cast(weight, dtype), 1)
+    if missing := -channels * tall * wide % native.VECTOR_ELEMENTS:  # unaligned rows would halve the speed
+        rows, matrix = (emit(aten.constant_pad_nd.default, each, [0, missing]) for each in (rows, matrix))
     y = emit(aten.linear.default, rows, matrix, edit.cast(named["bias"], dtype))
     edit.replace({convolution: emit(aten.permute.default, y, [0, 3, 1, 2])})

@@ -15,11 +15,11 @@ from fusedops.refusal import Refusal, expect
 def join_norm(edit: Edit, norm: Node) -> None:
     """_norm(linear(x, weight, bias), residual)  ->  _linear_norm(x, weight, bias, residual), and so for _add_norm"""
     call, keeps_total = NormCall.of(norm), calls(norm, AddNormCall.op)
-    call.require_only("x", "residual", "weight", "bias", "eps", "centered", "dtype", "weight_offset")
+    call.require_only("x", "residual", "weight", "bias", "eps", "centered", "dtype", "weight_offset", "gate")
     expect(not (config.freezing or config.max_autotune or config.max_autotune_gemm))  # Inductor tunes the product
     terms = call.x, expect(call.residual)
     layers = {term: _projection(term) for term in terms}
-    residual, added = sorted(terms, key=lambda term: (bool(layers[term]), term))
+    added, residual = terms if call.gate else sorted(terms, key=lambda term: (bool(layers[term]), term), reverse=True)
     layer = expect(layers[added])
     expect(is_aligned(layer) and added is not residual)
     expect(not (config.triton.cudagraphs and is_small(added)))  # a CUDA graph saves the host's time already
@@ -43,6 +43,7 @@ def join_norm(edit: Edit, norm: Node) -> None:
         eps=call.eps,
         centered=call.centered,
         gain_offset=call.weight_offset,
+        gate=call.gate,
     ).emit(edit)
     new = {old: edit.item(joined, index) if keeps_total else joined for index, old in results}
     edit.replace(new, [layer.product], Refusal("its product is read elsewhere too"))

@@ -125,6 +125,8 @@ def samples(device, dtype=torch.float16):
         | {f"out{i}": make(2, 9, 64) for i in range(3)},
         "_linear_norm": projected,
         "_linear_add_norm": projected,
+        "_norm_rotary": {"x": make(3, 5, 64), "weight": make(64), "eps": 0.1, "weight_offset": 0.0}
+        | {"cos": make(1, 5, 16), "sin": make(1, 5, 16)},
         "_norm": general,
         "_add_norm": general | {"gate": make(3, 1, 64)},
         "_norm_float8": general | {"weight_offset": 0.0, "rounds_scale": False, "lifts_zero": True},

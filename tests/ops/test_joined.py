@@ -189,6 +189,19 @@ def test_projections_with_rotary_and_a_cache_after(make, device, samples, tokens
         assert torch.equal(old.index_fill(2, slots, 0), new.index_fill(2, slots, 0))
 
 
+@pytest.mark.parametrize(("heads", "dim"), [(12, 128), (3, 40), (5, 6), (1, 2), (320, 128)])
+@pytest.mark.parametrize("table_rows", [(1, 37), (3, 37), (3, 1)])
+@pytest.mark.parametrize("table_type", [None, torch.float32])
+def test_a_norm_across_the_heads_with_rotary_after(make, heads, dim, table_rows, table_type):
+    def plain(x, gain, cos, sin):
+        return turned_heads(normalised(x, gain), cos, sin, None, True).to(x.dtype)
+
+    x, gain = make(3, 37, heads * dim), make(heads * dim)
+    cos, sin = (make(*table_rows, dim // 2).to(table_type or x.dtype) for _ in range(2))
+    for tables in ((cos, sin), (cos, sin[:1].expand_as(cos))):
+        compare(ops._norm_rotary(x, gain, 0.1, 1.0, *tables), plain, x, gain, *tables)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 4])
 @pytest.mark.parametrize(("depth", "columns"), [(1032, 64), (4096, 9000), (8200, 8500)])
 def test_a_norm_before_deep_weights(make, device, rows, depth, columns):

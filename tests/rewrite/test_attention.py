@@ -265,7 +265,7 @@ def v_changed_on_the_way(q, k, v, m):
         ("scales the bias", lambda q, k, v, m: attend(torch.baddbmm(v[0], q[0], k[0].mT, beta=2), v[0])),
         ("regrouped", lambda q, k, v, m: attend((q @ k.mT).view(4, 64, SIZE, SIZE), v.view(4, 64, SIZE, SIZE))),
         ("fills with -5", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -5.0), v)),
-        ("beside another mask", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -1e9) + v, v)),
+        ("beside another mask", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -1e9).masked_fill(m.mT, -2e9), v)),
         ("fills with -65504", lambda q, k, v, m: attend((q @ k.mT).masked_fill(m, -65504.0), v)),
         ("narrowed after a mask", lambda q, k, v, m: (q @ k.mT).masked_fill(~m, -1e9).half().softmax(-1).to(v) @ v),
         ("no keys", lambda q, k, v, m: attend((q @ k[:, :, :0].mT).masked_fill(m[..., :0], -1e9), v[:, :, :0])),

@@ -67,7 +67,7 @@ def dinov2(make):
 # How often each op is called, and how many of the norms have a gate.
 EXPECTED = {
     flux: {"_linear_into": 4, "_linear_rotary": 2, "_rotary": 0, "gated": 7},
-    wan: {"_rotary": 2, "gated": 4},
+    wan: {"_norm_rotary": 4, "_rotary": 0, "gated": 4},
     qwen_image: {"_linear_into": 4, "_rotary": 0, "gated": 6},
     sd3: {"_linear_into": 4, "gated": 6},
     dinov2: {"gated": 4},

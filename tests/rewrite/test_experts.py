@@ -106,7 +106,7 @@ def test_layouts_and_types_with_dynamic_sizes(layer, form, dtype, transposed):
 
 
 @pytest.mark.parametrize("form", ["grouped", "batched"])
-@pytest.mark.parametrize(("activation", "whole"), [(F.gelu, 1), (lambda h: F.relu(h).square(), 0)])
+@pytest.mark.parametrize(("activation", "whole"), [(F.gelu, 1), (lambda h: F.relu(h).square(), 1), (torch.tanh, 0)])
 def test_no_gate(layer, form, activation, whole):
     assert len(check(through(form, activation, has_gate=False), *layer(parts=1), linear=1).calls("_experts")) == whole
 

@@ -91,12 +91,7 @@ def mirrored(x, cos, sin):
     return x * cos.repeat(1, 2) + x.flip(-1) * sin.repeat(1, 2)
 
 
-def to_halves(x, cos, sin):
-    a, b = x[..., ::2], x[..., 1::2]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-@pytest.mark.parametrize("rotate", [left_complex, mirrored, to_halves])
+@pytest.mark.parametrize("rotate", [left_complex, mirrored])
 def test_rotary_that_is_not_fused(rotate):
     [miss] = fusedops.explain(rotate, torch.randn(2, 2, 6, 16), *torch.randn(2, 6, 8)).skipped
     assert miss.family == "rotary" and miss.source in lines_of(rotate), miss

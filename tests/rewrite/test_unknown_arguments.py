@@ -94,7 +94,9 @@ def two_streams(x, weights, cos, sin):
     text, image = x[:, :9] * 2, x[:, 9:] * 2
     q, k, v = (torch.cat([heads(text, weight), heads(image, weight)], 2) for weight in weights[:3])
     wide = torch.cat([F.linear(x, weights[3]), F.gelu(F.linear(x, weights[4]))], -1)
-    return rotate(q), rotate(k), v * 2, F.silu(F.linear(wide, torch.cat(weights[:2], 1)))
+    a, b = F.rms_norm(x, [WIDTH], weights[0][0], 1e-6).unflatten(-1, (2, 64)).unflatten(-1, (32, 2)).unbind(-1)
+    across = torch.stack([a * cos[:, None] - b * sin[:, None], b * cos[:, None] + a * sin[:, None]], -1).flatten(-2)
+    return rotate(q), rotate(k), v * 2, F.silu(F.linear(wide, torch.cat(weights[:2], 1))), across
 
 
 def program(name):
@@ -222,6 +224,7 @@ CHANGES = {
     "two streams": {
         "turn_each_piece": {"_rotary"},
         "join_rotary": {"_rotary", "_sibling_linear"},
+        "join_row_norm": {"_norm", "_rotary"},
         "read_in_place": {"_linear"},
         "write_in_place": {"_linear_rotary"},
     },

@@ -128,6 +128,7 @@ def main():
         ops._linear_log_sums(make(5, width), target, -100)
         for softcap in (0.0, 30.0):
             ops._linear_loss(make(5, 17024), width, target, -100, make(5, dtype=torch.float32), softcap=softcap)
+    ops._norm_rotary(make(2, 7, 120), make(120), 1e-5, 0.0, make(1, 7, 20), make(1, 7, 20))
     for pairs in (16, 5):
         fusedops.rotary(make(7, 3, 40), make(7, 1, 40), make(7, 1, pairs), make(7, 1, pairs))
     new, table, caches, slots = make(2, 3, 1, 40), make(1, 1, 1, 16), make(2, 2, 3, 5, 40), torch.tensor([4]).cuda()

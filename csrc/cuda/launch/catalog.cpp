@@ -173,6 +173,9 @@ void add_norms(Catalog& catalog, const Card& card, Dtype narrow) {
     modulated.gate = rows(table);
     modulated.of_gate = {1, 2};
     catalog.push_back({norm_variant(modulated, card), true});
+    NormProblem rotated = {rows(narrow), {}, rows(narrow), {}, rows(narrow), rows(narrow), 1, 1536};
+    rotated.rotation = {rows(table), rows(table)};
+    catalog.push_back({norm_variant(rotated, card), true});
   }
 }
 

@@ -47,6 +47,7 @@ Variant kept_rows_variant();
 void number_kept_rows(const KeptRowsProblem& problem, const Stream& stream);
 
 Variant norm_variant(const NormProblem& problem, const Card& card);
+bool norm_can_rotate(const NormProblem&);
 void norm(const NormProblem& problem, const Stream& stream);
 
 // A backward with ColumnSums chooses their workers, and takes their partials from the workspace.

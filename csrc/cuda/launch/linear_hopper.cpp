@@ -45,8 +45,12 @@ bool beats_the_library(const LinearGroup& group, const Card& card) {
   if (group.count > 1 && group.term_count > 0) return true;
   if (group.count > 1) return first.rows * problem.depth < kLargeProduct / group.tiles(1);
   if (is_one_wave(group, card) && depth <= kLongDepth) return true;
+  // A second call of the library's costs little beside a long product, but much beside an adapter's.
+  const bool has_short_term = std::any_of(group.terms, group.terms + group.term_count, [&](const Term& term) {
+    return term.depth < kLongDepth / 2 || depth <= 2 * kLongDepth;
+  });
   const bool gains = first.activation != Activation::kNone || problem.is_gated() ||
-                     first.residual.dtype != Dtype::kNone || group.term_count > 0 || group.backward.is_on();
+                     first.residual.dtype != Dtype::kNone || has_short_term || group.backward.is_on();
   if (!gains || !is_one_wave(group, card)) return gains;
   const LinearTile tile = tile_for(group, card);
   return 2 * cluster_tiles(group, tile) * tile.blocks() > card.sms;

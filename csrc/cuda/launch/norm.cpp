@@ -41,6 +41,7 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kBias", problem.bias.dtype},
            {"kGate", problem.gate.dtype},
            {"kVaries", problem.of_weight.varies() || problem.of_bias.varies() || problem.of_gate.varies()},
+           {"kTable", problem.rotation.cos.dtype},
            {"kTotal", problem.total.dtype},
            {"kY", problem.y.dtype},
            {"kYCopy", problem.y_copy.dtype},
@@ -52,6 +53,12 @@ Variant norm_variant(const NormProblem& problem, const Card& card) {
            {"kRowThreads", layout.row_threads},
            {"kResident", layout.resident},
            {"kPrefetchRows", prefetches ? kPrefetchBytes / span_bytes : 0}}};
+}
+
+bool norm_can_rotate(const NormProblem& problem) {
+  const RowRotation& rotation = problem.rotation;
+  const int pairs = layout_for(problem).vector / 2;
+  return pairs > 0 && rotation.pairs % pairs == 0 && is_aligned(rotation.cos, pairs) && is_aligned(rotation.sin, pairs);
 }
 
 void norm(const NormProblem& problem, const Stream& stream) {

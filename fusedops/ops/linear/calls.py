@@ -113,7 +113,7 @@ class LinearCall(GatedLayer, InputNorm, Quantised, op="_linear"):
 
 
 class LinearNormCall(OneLayer, op="_linear_norm"):
-    """norm(x @ weight.T + bias + residual) * (gain + gain_offset) + shift"""
+    """norm((x @ weight.T + bias) * gate + residual) * (gain + gain_offset) + shift"""
 
     residual: Operand
     gain: Operand | None = None
@@ -121,6 +121,7 @@ class LinearNormCall(OneLayer, op="_linear_norm"):
     eps: float
     centered: bool
     gain_offset: float = 0.0
+    gate: Operand | None = None
 
     lowering = Lowering.DENSE_RESULTS
 

@@ -72,6 +72,22 @@ class CacheRotaryCall(Rotation, HeadNorms, op="_cache_rotary"):
         return _empty_result(self.q, TYPE_NUMBERS[self.q_dtype])
 
 
+class NormRotaryCall(Call, op="_norm_rotary"):
+    """An RMSNorm across all the heads, and then rotary of neighbouring channels. All are [samples, tokens, channels]."""
+
+    x: Operand
+    weight: Operand | None = None
+    eps: float
+    weight_offset: float = 0.0
+    cos: Operand
+    sin: Operand
+
+    lowering = Lowering.DENSE_RESULTS
+
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
+
+
 class PublicRotaryCall(Rotation, op="rotary"):
     k: Operand
 

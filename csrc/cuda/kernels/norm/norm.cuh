@@ -88,6 +88,21 @@ FUSEDOPS_INLINE void prefetch_parameters(const NormProblem& problem, Prefetch pr
   if constexpr (Config::kBias != Dtype::kNone) whole(problem.bias, size_of(Config::kBias));
 }
 
+FUSEDOPS_INLINE void rotate(const RowRotation& rotation, float (&y)[kVector], Index row, int column) {
+  if constexpr (Config::kTable != Dtype::kNone) {
+    using Entries = Vector<Config::kTable, ceil_div(kVector, 2)>;
+    const Index own = rotation.sharing.row_for(row), pair = u32(column) / 2 % rotation.pairs;
+    const auto cos = Entries::load(rotation.cos.data, own * rotation.cos.stride + pair);
+    const auto sin = Entries::load(rotation.sin.data, own * rotation.sin.stride + pair);
+#pragma unroll
+    for (int i = 0; i < kVector / 2; ++i) {
+      const float a = y[2 * i], b = y[2 * i + 1];
+      y[2 * i] = a * cos[i] - b * sin[i];
+      y[2 * i + 1] = b * cos[i] + a * sin[i];
+    }
+  }
+}
+
 // The result is worked out twice: for the row's scale, and then to be stored.
 template <class Normalise>
 FUSEDOPS_INLINE void store_in_float8(const Float8Rows& rounded, Row& row, Index index, Normalise normalise) {
@@ -177,6 +192,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kT
   row.each([&](const Total& values, int column) {
     float y[kVector];
     normalise(y, values, column);
+    rotate(problem.rotation, y, index, column);
     Vector<Config::kY, kVector>::round(y).store(problem.y.data, index * problem.y.stride + column);
     if constexpr (Config::kYCopy != Dtype::kNone) {
       Vector<Config::kYCopy, kVector>::round(y).store(problem.y_copy.data, index * problem.y_copy.stride + column);
