@@ -91,8 +91,7 @@ def run_beside_eager(build, make, backend, **options):
 def test_models(make, build, dynamic):
     run_beside_eager(build, make, backend := Rewritten(), dynamic=dynamic)
     found = {name: len(backend.calls(name)) for name in EXPECTED[build]}
-    norms = (node for node in backend.norms() if "linear" not in str(node.target))
-    found["gated"] = sum(Call.of(node).gate is not None for node in norms)
+    found["gated"] = sum(Call.of(node).gate is not None for node in backend.norms())
     assert found == EXPECTED[build] and all(miss.family == "linear" for miss in backend.report.skipped)
 
 
