@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.ops.library import TYPE_NUMBERS
 from fusedops.ops.norm.calls import AddNormCall, NormCall
@@ -120,20 +119,11 @@ def _fuse(edit: Edit, norm: Norm) -> None:
     readers = x.users.keys() - dying_with([y], x, *affine.operands())
     terms = {} if any(reader < y for reader in readers) else terms_of(x)
     call = call.replace(**terms)
-    call = call.replace(
-        x=_with_dense_rows(edit, call.x), residual=call.residual and _with_dense_rows(edit, call.residual)
-    )
     if terms and readers:
         both = call.to(AddNormCall).emit(edit)
         edit.replace({y: edit.item(both, 0), x: edit.item(both, 1)})
     else:
         edit.replace({y: call.emit(edit)})
-
-
-def _with_dense_rows(edit: Edit, x: Node) -> Node:
-    """Inductor's copy of a convolution's transposed result is several times as fast as the one that our op would make."""
-    is_strided = statically_known_true(value(x).stride(-1) > 1)
-    return edit.emit_once(aten.contiguous.default, x) if is_strided and not edit.trains else x
 
 
 PATTERNS = {

@@ -45,6 +45,7 @@ def join_row_norm(edit: Edit, rotary: Node) -> None:
     call.require_only("q", "k", "cos", "sin", "interleaved", "q_dtype", "k_dtype")
     q, table = value(call.q), value(call.cos)
     expect(call.interleaved and q.dim() == 4 and same_shape([1, q.shape[3]], [table.shape[2], 2 * table.shape[3]]))
+    expect(call.k is None or 1 in dict(results_of(rotary)))
     edit.start(rotary)
     cos, sin = (edit.emit_once(aten.select.int, each, 2, 0) for each in (call.cos, call.sin))
     new = {}

@@ -90,6 +90,7 @@ def activate(values, activation):
 def test_each_activation_is_right_value_by_value(device, dtype, activation):
     values = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-6e4, -100, 100, 6e4])]).to(device, dtype)
     exact = ACTIVATIONS[activation](values.double())
+    exact[exact > torch.finfo(dtype).max] = math.inf  # a square, in fp16
     slack = 2e-7 if dtype == torch.float32 else 5e-6  # 1 + erf cancels in the tail, in PyTorch too
     torch.testing.assert_close(
         activate(values, activation).double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=slack

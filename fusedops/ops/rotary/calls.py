@@ -73,7 +73,7 @@ class CacheRotaryCall(Rotation, HeadNorms, op="_cache_rotary"):
 
 
 class NormRotaryCall(Call, op="_norm_rotary"):
-    """An RMSNorm across all the heads, and then rotary of neighbouring channels. All are [samples, tokens, channels]."""
+    """An RMSNorm across all the heads, then rotary of neighbouring channels. All are [samples, tokens, channels]."""
 
     x: Operand
     weight: Operand | None = None
