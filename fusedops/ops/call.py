@@ -120,7 +120,7 @@ class Call:
             values = {renamed.get(name, name): x for name, x in values.items()}
         if not values.keys() <= kind.defaults.keys():
             raise UnknownArgument(self.op_name, min(values.keys() - kind.defaults))
-        return kind.bind().replace(**_other_defaults(type(self), kind) | values | more)
+        return kind.bind().replace(**_other_defaults(self.overload, kind.overload) | values | more)
 
     def run(self) -> Any:
         return self.overload(*self.arguments())
@@ -142,9 +142,10 @@ class Call:
 
 
 @cache
-def _other_defaults(source: type[Call], target: type[Call]) -> dict[str, Any]:
+def _other_defaults(source: Any, target: Any) -> dict[str, Any]:
     """One op's defaults, where another has the argument with another default or none."""
-    return {name: x for name, x in source.defaults.items() if target.defaults.get(name, x) != x}
+    ours, theirs = DECLARED[source].defaults, DECLARED[target].defaults
+    return {name: x for name, x in ours.items() if theirs.get(name, x) != x}
 
 
 def _check_against_schema(kind: type[Call], own: Mapping[str, Any], arguments: Sequence[Any]) -> None:

@@ -60,7 +60,8 @@ def write_in_place(edit: Edit, cat: Node) -> None:
     starts: list[Any] = [0]
     for x in inputs:
         starts.append(edit.size_op(operator.add, starts[-1], edit.size(x, 1)))
-    outs, new = {}, {}
+    outs: dict[str, Any] = {}
+    new = {}
     for index, pieces in enumerate(by_result):
         whole, old = products[0].meta["val"][index], pieces[0].cat
         order = _order_of(pieces, [product.meta["val"][index] for product in products])
@@ -103,7 +104,8 @@ def _order_of(pieces: tuple[Piece, ...], wholes: list[Any]) -> tuple[int, ...]:
         has_rows = all(map(same, shape[:2], whole.shape[:2])) and all(isinstance(size, int) for size in shape[2:])
         return has_rows and (has_heads(view, order, whole, 0) if rank == 4 else value(view).is_contiguous())
 
-    for order in {4: LAYOUTS[4], 3: [(0, 1, 2)]}.get(rank, []):
+    orders: dict[int, list[tuple[int, ...]]] = {4: LAYOUTS[4], 3: [(0, 1, 2)]}
+    for order in orders.get(rank, []):
         if order[1] == axis and all(fits(each.view, whole, order) for each, whole in zip(pieces, wholes, strict=True)):
             return order
     return expect(None)

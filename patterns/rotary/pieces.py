@@ -32,7 +32,7 @@ def turn_each_piece(edit: Edit, rotary: Node) -> None:
     cats = [call.q, expect(call.k)]
     expect(all(calls(cat, aten.cat) and sole_user(cat) is rotary for cat in cats) and call.q is not call.k)
     [axis, *others] = {arguments(cat)["dim"] % value(cat).dim() for cat in cats}
-    expect(not others and axis < value(call.q).dim() - 1 and len(first(call.q)) == len(first(call.k)) > 1)
+    expect(not others and axis < value(call.q).dim() - 1 and len(first(call.q)) == len(first(cats[1])) > 1)
     expect(all(_can_take_it_in(piece, cat) for cat in cats for piece in first(cat)))
 
     edit.start(rotary)
