@@ -72,7 +72,7 @@ SPELLINGS = [
 ]
 ADAPTERS = [Join("linear", (aten.add,), spell_adapter, in_training=True)]
 JOINS = [
-    Join("linear", (aten.conv2d,), patches.patches_as_rows),
+    Join("linear", (aten.conv2d, aten.conv3d), patches.patches_as_rows),
     Join("rotary", (RotaryCall.op,), pieces.turn_each_piece),
     Join("rotary", (RotaryCall.op,), head_norm.join_head_norm),
     Join("norm", (NormCall.op, AddNormCall.op), narrow_result, in_training=True),

@@ -212,6 +212,22 @@ def test_patches_that_tile_the_image_become_rows(make, width, options, taken):
     assert len(backend.calls("conv2d")) == (not taken)
 
 
+@pytest.mark.parametrize(
+    ("channels", "patch", "taken"),
+    [(16, (1, 2, 2), True), (3, (2, 4, 3), True), (3, (2, 3), True), (32, (2, 2), False), (3, (1, 1, 1), False)],
+)
+def test_small_patches_of_few_channels_become_rows(make, channels, patch, taken):
+    name = f"conv{len(patch)}d"
+
+    def function(frames, weight, bias):
+        y = getattr(F, name)(frames, weight, bias, stride=patch)
+        return y, y.view(2, -1), F.layer_norm(y.flatten(2).mT, [24])
+
+    frames = make(2, channels, *(4, 8, 6)[-len(patch) :])
+    backend = check(function, frames, make(24, channels, *patch), make(24), norm=1)
+    assert len(backend.calls(name)) == (not taken)
+
+
 @torch.library.custom_op("fusedops_tests::in_memory_order", mutates_args=())
 def in_memory_order(x: torch.Tensor) -> torch.Tensor:
     return x.as_strided([x.numel()], [1]).clone()
