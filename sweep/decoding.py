@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 import fusedops
 from sweep import tiny
+from sweep.inputs import guesses
 from sweep.trial import TOLERANCE, Outcome, first_line, tensors_in, worst_error
 
 HEADS = {
@@ -55,7 +56,7 @@ def _runnable(architecture: str) -> tuple[Any, dict[str, Tensor]]:
             continue
         if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
             model.generation_config.decoder_start_token_id = 0
-        for inputs in tiny.input_sets(model):
+        for inputs in guesses(model):
             inputs.pop("decoder_input_ids", None)
             if "attention_mask" in inputs:  # a prompt is padded on the left alone
                 inputs["attention_mask"] = inputs["attention_mask"].cummax(1).values

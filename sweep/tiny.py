@@ -1,16 +1,13 @@
-"""A tiny random model of any architecture, and inputs for it. The rules go by the names of settings and arguments."""
+"""A tiny random model of any architecture in transformers. The rules go by the names of its settings."""
 
-import inspect
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 import transformers as hf
-from torch import Tensor
 
-BATCH, LENGTH = 2, 24
 MAX_PARAMETERS = 120e6
 
 DEPTHS = {r"(num_|n_)?(hidden_|encoder_|decoder_|text_|vision_)?layers?|depth": 2}
@@ -35,12 +32,14 @@ WIDTHS = {
 }
 OFTEN_UNSET = "num_key_value_heads|head_dim|moe_num_experts|n_routed_experts|num_experts_per_tok"
 
+KEPT = ("image_size", "patch_size", "vocab_size", "architecture")  # a part's may differ from its class's
 UNSET = {"vocab_size": 100, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 
 
 def _shrunk(config: Any, rules: dict[str, int]) -> Any:
     """Only what changes is passed, so that the class works out again what follows from it."""
-    defaults, settings = config.to_dict(), {}
+    defaults = config.to_dict()
+    settings = {name: defaults[name] for name in KEPT if defaults.get(name) is not None}
     depth = defaults.get("num_hidden_layers")
     for name, value in defaults.items():
         size = next((size for rule, size in rules.items() if re.fullmatch(rule, name)), None)
@@ -98,12 +97,16 @@ def configs(architecture: str) -> Iterator[Callable[[], Any]]:
         yield partial(_shrunk, hf.AutoConfig.for_model(architecture), rules)
 
 
-def build(config: Any, auto: Any = hf.AutoModel, **options: Any) -> Any:
+def build(config: Any, auto: Any = hf.AutoModel) -> Any:
+    return randomised(partial(auto.from_config, config, dtype=torch.float32))
+
+
+def randomised(make: Callable[[], Any]) -> Any:
     with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in auto.from_config(config).parameters())
+        count = sum(parameter.numel() for parameter in make().parameters())
     if count > MAX_PARAMETERS:
         raise ValueError(f"it still has {count:,} parameters")
-    model = auto.from_config(config, dtype=torch.float32, **options).eval()
+    model = make().eval()
     with torch.no_grad():
         for parameter in model.parameters():  # fresh gains are ones and fresh biases zeros, which hide mistakes
             if parameter.dim() == 1 and parameter.is_floating_point():
@@ -111,62 +114,3 @@ def build(config: Any, auto: Any = hf.AutoModel, **options: Any) -> Any:
             elif parameter.dim() == 2 and parameter.is_floating_point():
                 parameter.normal_(std=max(parameter.shape[1], 64) ** -0.5)
     return model
-
-
-def _setting(config: Any, names: str, default: Any) -> Any:
-    parts = [getattr(config, part, None) for part in ("vision_config", "audio_config", "encoder_config")]
-    return next((x for part in (*parts, config) for name in names.split() if (x := getattr(part, name, None))), default)
-
-
-def input_sets(model: Any) -> Iterator[dict[str, Tensor]]:
-    """Guesses, fullest first. Text is padded on the right in one sample, and on the left in the other."""
-    config, wanted = model.config, inspect.signature(model.forward).parameters
-    mask = torch.ones(BATCH, LENGTH, dtype=torch.long)
-    mask[0, -7:] = mask[1, :5] = 0
-    text = {"input_ids": torch.randint(3, 20, (BATCH, LENGTH)), "attention_mask": mask}
-    side = _setting(config, "image_size", 64)
-    picture = _setting(config, "num_channels", 3), *([side, side] if isinstance(side, int) else side)
-    bins = _setting(config, "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size", 80)
-    frames = 2 * _setting(config, "max_source_positions", 32)
-    signals = [
-        {"pixel_values": torch.randn(BATCH, *picture)},
-        {"pixel_values": torch.randn(1, _setting(config, "num_frames", 2), *picture)},
-        {"input_values": torch.randn(BATCH, 4000)},
-        {"input_values": torch.randn(BATCH, 1, 4000)},
-        {"input_values": torch.randn(BATCH, _setting(config, "max_length", frames), bins)},
-        {"input_features": torch.randn(BATCH, bins, frames)},
-        {"input_features": torch.randn(BATCH, frames, bins)},
-    ]
-    signals = [signal for signal in signals if signal.keys() <= wanted.keys()]
-    decoder = {"decoder_input_ids": torch.randint(3, 20, (BATCH, 9))}
-    short = {name: x[:, :12] for name, x in text.items()}
-    paired = [words | signal for words in (text, short) for signal in signals if "input_ids" in wanted]
-    for guess in [*paired, text, *signals, *_other_inputs(config, wanted, text)]:
-        inputs = {name: x for name, x in (guess | decoder).items() if name in wanted}
-        if inputs.keys() - {"attention_mask", *decoder}:
-            yield inputs
-
-
-def _other_inputs(config: Any, wanted: Container[str], text: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Images that come as rows of patches, layouts, and time series."""
-    side, channels = _setting(config, "patch_size", 16), _setting(config, "in_channels num_channels", 3)
-    if isinstance(side, int):
-        width = channels * side * side
-        if "grid_thw" in wanted:  # two images, of 4 by 4 and 4 by 2 patches
-            frames = _setting(config, "temporal_patch_size", 1)
-            for patches in torch.randn(24, frames * width), torch.randn(24, channels, side, side):
-                grid = torch.tensor([[1, 4, 4], [1, 4, 2]])
-                yield {"hidden_states": patches, "pixel_values": patches, "grid_thw": grid}
-        if "spatial_shapes" in wanted:
-            shapes, shown = torch.tensor([[4, 6], [4, 4]]), torch.arange(24) < torch.tensor([[24], [16]])
-            images = {"pixel_values": torch.randn(BATCH, 24, width), "spatial_shapes": shapes}
-            yield text | images | {"pixel_attention_mask": shown.long()}
-        if "pixel_position_ids" in wanted:
-            places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(BATCH, -1, -1)
-            yield {"pixel_values": torch.randn(BATCH, 36, width), "pixel_position_ids": places}
-    if "bbox" in wanted:
-        yield text | {"bbox": torch.rand(BATCH, LENGTH, 4)}
-    if "past_values" in wanted:
-        length = _setting(config, "context_length", 32)
-        yield {"past_values": torch.randn(BATCH, length, _setting(config, "num_input_channels", 1))}
-        yield {"past_values": torch.randn(BATCH, length)}

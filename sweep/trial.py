@@ -14,6 +14,7 @@ from fusedops.cli.measure import relative_error
 from fusedops.options import Options
 from fusedops.report import FAILURE
 from sweep import tiny
+from sweep.inputs import guesses
 
 TOLERANCE = 1e-4  # of each fp32 result's norm; a wrong rewrite of these weights is off by 1e-2 or more
 
@@ -50,7 +51,7 @@ def runnable(architecture: str) -> tuple[Any, dict[str, Tensor], list[Tensor]]:
     for config in tiny.configs(architecture):
         try:
             model = tiny.build(config())
-            for inputs in tiny.input_sets(model):
+            for inputs in guesses(model):
                 try:
                     return model, inputs, seeded(model, inputs)
                 except Exception as error:
