@@ -6,7 +6,7 @@ NEWEST := .venv-newest/bin
 THREADS := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 PYTEST := -m pytest -n auto --dist worksteal --maxprocesses 8 -m "not slow" -q
 
-.PHONY: demo test test-newest lint format benchmark clean
+.PHONY: demo test newest test-newest sweep lint format benchmark clean
 
 demo: .venv/built
 	$(BIN)/python -m fusedops $(ARGS)
@@ -14,11 +14,16 @@ demo: .venv/built
 test: .venv/built
 	$(THREADS) $(BIN)/python $(PYTEST) $(ARGS)
 
-test-newest:
+newest:
 	test -d $(NEWEST) || $(PYTHON) -m venv .venv-newest
 	$(NEWEST)/pip install --quiet --upgrade -r requirements-newest.txt
 	PATH="$(CURDIR)/$(NEWEST):$$PATH" $(NEWEST)/pip install --quiet --no-build-isolation --no-deps --editable .
+
+test-newest: newest
 	$(THREADS) $(NEWEST)/python $(PYTEST) $(ARGS)
+
+sweep: newest
+	$(NEWEST)/python -m sweep $(ARGS)
 
 lint: .venv/built
 	$(BIN)/ruff check

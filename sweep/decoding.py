@@ -14,8 +14,9 @@ from transformers.models.auto import modeling_auto
 
 import fusedops
 from sweep import tiny
+from sweep.errors import tensors_in, worst_error
 from sweep.inputs import guesses
-from sweep.trial import TOLERANCE, Outcome, first_line, tensors_in, worst_error
+from sweep.trial import TOLERANCE, Outcome, first_line
 
 HEADS = {
     hf.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -50,7 +51,7 @@ def _runnable(architecture: str) -> tuple[Any, dict[str, Tensor]]:
     problems: list[Exception] = []
     for config in tiny.configs(architecture):
         try:
-            model = tiny.build(config(), ARCHITECTURES[architecture])
+            model = tiny.build(config, ARCHITECTURES[architecture])
         except Exception as error:
             problems.append(error)
             continue

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BATCH, LENGTH, ANSWER = 2, 24, 9
+from sweep.particulars import BATCH, INPUTS
+
+LENGTH, ANSWER = 24, 9
 WORDS_FIRST = 8  # come before an image's or a sound's placeholders
 GRID = 4  # patches a side, where images come as rows of patches
 
@@ -35,13 +37,14 @@ def guesses(model: Any) -> Iterator[Inputs]:
         seen, heard = (_counted(model, *each) for each in (("image", pictures), ("audio", sounds)))
         paired = [_in_text(*parts) for parts in ([*seen[:1], *heard[:1]], *zip(seen), *zip(heard)) if parts]
         paired += [words | signal for words in (text, short) for signal in (*pictures, *sounds)]
+    own = INPUTS.get(model.config.model_type, lambda _: {})(model.config)
     for guess in [*paired, text, *pictures, *sounds, *_others(model.config, wanted, text)]:
-        inputs = {name: x for name, x in (companions | guess).items() if name in wanted}
+        inputs = {name: x for name, x in (companions | guess | own).items() if name in wanted and x is not None}
         if inputs.keys() - {"attention_mask", *companions}:
             yield inputs
 
 
-def setting(config: Any, names: str, default: Any, parts: str = "vision_config audio_config encoder_config") -> Any:
+def setting(config: Any, names: str, default: Any, parts: str = "vision_config image_config encoder_config") -> Any:
     holders = [*(getattr(config, part, None) for part in parts.split()), config]
     return next((x for part in holders for name in names.split() if (x := getattr(part, name, None))), default)
 
@@ -52,11 +55,13 @@ def _counted(model: Any, kind: str, signals: list[Inputs]) -> list[tuple[Inputs,
     encode, found = getattr(model, f"get_{kind}_features", None), []
     if token is None or encode is None:
         return []
+    if queries := setting(model.config, "num_query_tokens", 0, ""):
+        return [(signal, token, queries) for signal in signals]
     for signal in signals:
         with suppress(Exception):
             wanted = inspect.signature(encode).parameters
             features = encode(**{name: x for name, x in signal.items() if name in wanted}, return_dict=True)
-            rows = features.pooler_output if features.pooler_output is not None else features.last_hidden_state
+            rows = features.get("pooler_output", features.get("last_hidden_state"))
             found.append((signal, token, sum(x[..., 0].numel() for x in rows) // BATCH))
     return found
 
@@ -91,8 +96,9 @@ def _pictures(config: Any, wanted: Container[str]) -> Iterator[Inputs]:
     if isinstance(patch, int):
         yield from _patches(config, wanted, patch, channels)
     sizes = {"image_sizes": torch.tensor([[height, width]] * BATCH)}
-    yield {"pixel_values": torch.randn(BATCH, channels, height, width)} | sizes
-    for crops in (1, 2):
+    for rest in sizes, {}:
+        yield {"pixel_values": torch.randn(BATCH, channels, height, width)} | rest
+    for crops in (1, 2, 3):
         yield {"pixel_values": torch.randn(BATCH, crops, channels, height, width)} | sizes
     for name in ("pixel_values", "pixel_values_videos"):
         yield {name: torch.randn(1, frames, channels, height, width)}
@@ -103,7 +109,7 @@ def _patches(config: Any, wanted: Container[str], side: int, channels: int) -> I
     if "grid_thw" in wanted or "image_grid_thw" in wanted:
         grid, merge = torch.tensor([[1, GRID, GRID]] * BATCH), torch.full((BATCH,), 2)
         rest = {"grid_thw": grid, "image_grid_thw": grid, "merge_sizes": merge, "image_merge_sizes": merge}
-        for shape in [setting(config, "temporal_patch_size", 1) * width], [width], [channels, side, side]:
+        for shape in [2 * width], [width], [channels, side, side]:
             for name in ("pixel_values", "hidden_states"):
                 yield {name: torch.randn(count, *shape)} | rest
     if "target_sizes" in wanted:
@@ -126,7 +132,7 @@ def _sounds(config: Any, wanted: Container[str]) -> Iterator[Inputs]:
     bins, frames = setting(config, names, 80, parts), 2 * setting(config, "max_source_positions", 32, parts)
     for shape in [4000], [1, 4000], [setting(config, "max_length", frames, parts), bins]:
         yield {"input_values": torch.randn(BATCH, *shape)}
-    for shape in [bins, frames], [frames, bins], [frames, 128], [bins, 200], [1, frames, bins]:
+    for shape in [bins, frames], [frames, bins], [frames, 128], [frames, 4 * bins], [bins, 200], [1, frames, bins]:
         features = {"input_features": torch.randn(BATCH, *shape)}
         heard = torch.ones(BATCH, 200 if 200 in shape else frames, dtype=torch.bool)
         if masks := {name: heard for name in ("input_features_mask", "feature_attention_mask") if name in wanted}:

@@ -1,72 +1,95 @@
 """The text of docs/models.md."""
 
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Sequence
-
-import torch
-import transformers as hf
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import version
 
 from fusedops.report import FAMILIES
-from sweep.trial import TOLERANCE, Outcome
+from sweep.libraries import NAMES
+from sweep.trial import GRADIENT_TOLERANCE, SKIPPED, TOLERANCE, Outcome
+
+Test = Callable[[Outcome], object]
+
+
+def _is_right(outcome: Outcome) -> bool:
+    return outcome.status == "right"
+
+
+def _attends(outcome: Outcome) -> bool:
+    return _is_right(outcome) and bool(outcome.fused["attention"] or outcome.attention_left)
+
+
+IN_THE_TABLES: dict[str, Test] = {
+    "Right, with all attention fused": lambda each: _attends(each) and not each.attention_left,
+    "Right, with some attention left to Inductor": lambda each: _attends(each) and each.attention_left,
+}
+LISTED: dict[str, Test] = {
+    "Right, with no softmax attention": lambda each: _is_right(each) and not _attends(each),
+    "Wrong": lambda each: each.status == "wrong",
+    "Failed where stock compilation works": lambda each: each.status == "failed",
+    "Stock compilation fails or differs too": lambda each: each.status == "stock fails",
+    "Not tried: the script cannot make a tiny model or its inputs": lambda each: each.status == "not built",
+}
+OF_THE_RIGHT: dict[str, Test] = {
+    "Gradients were compared": lambda each: each.gradient_error is not None,
+    "It took a padding mask, and ran with `skip_padding`": lambda each: each.padding,
+    "The padding was then skipped": lambda each: each.padding == SKIPPED,
+    "It takes images or sound too, but ran on text alone": lambda each: each.text_only,
+}
 
 
 def summary(outcome: Outcome) -> str:
     counts = [f"{outcome.fused}, {outcome.attention_left} left, error {outcome.error:.1e}"] if outcome.fused else []
-    return "; ".join(filter(None, [*counts, *outcome.misses, outcome.note]))
+    padding = outcome.padding and f"padding: {outcome.padding}"
+    return "; ".join(filter(None, [*counts, *outcome.misses, padding, outcome.note]))
 
 
-def _names(outcomes: Iterable[Outcome]) -> str:
-    return textwrap.fill(", ".join(each.architecture for each in outcomes) + ".", 120, break_on_hyphens=False)
+def _counts(title: str, tests: Mapping[str, Test], groups: Mapping[str, list[Outcome]]) -> str:
+    rows = [
+        f"| {label} | {' | '.join(str(sum(bool(test(each)) for each in group)) for group in groups.values())} |"
+        for label, test in tests.items()
+    ]
+    return "\n".join([f"| {title} | {' | '.join(groups)} |", f"|---|{'--:|' * len(groups)}", *rows])
 
 
 def _row(outcome: Outcome) -> str:
+    name = outcome.architecture + ", text alone" * outcome.text_only
     counts = " | ".join(str(outcome.fused[family]) for family in FAMILIES)
+    padding = outcome.padding and ("skipped" if outcome.padding == SKIPPED else "computed")
     reasons = [miss.partition(": ")[2] for miss in outcome.misses if miss.startswith(("attention", "graph"))]
     left = f"{outcome.attention_left}: {'; '.join(reasons) or 'not recognised'}" if outcome.attention_left else ""
-    return f"| {outcome.architecture} | {counts} | {left} |"
+    return f"| {name} | {counts} | {padding} | {left} |"
 
 
-def write(outcomes: Sequence[Outcome]) -> str:
-    outcomes = sorted(outcomes, key=lambda outcome: outcome.architecture)
-    statuses = Counter(outcome.status for outcome in outcomes)
-    right = [outcome for outcome in outcomes if outcome.status == "right"]
-    attending = [outcome for outcome in right if outcome.fused["attention"] or outcome.attention_left]
-    whole = sum(not outcome.attention_left for outcome in attending)
-    lists = [
-        ("Right, with no softmax attention", [outcome for outcome in right if outcome not in attending]),
-        ("Wrong or failed", [outcome for outcome in outcomes if outcome.status in ("wrong", "failed")]),
-        (
-            "Stock compilation fails or differs too",
-            [outcome for outcome in outcomes if outcome.status == "stock fails"],
-        ),
-        ("Not tried", [outcome for outcome in outcomes if outcome.status == "not built"]),
-    ]
-    rows, torch_version = "\n".join(map(_row, attending)), torch.__version__.partition("+")[0]
+def _names(label: str, outcomes: Iterable[Outcome]) -> str:
+    names = ", ".join(each.architecture for each in outcomes)
+    return names and textwrap.fill(f"**{label}.** {names}.", 120, break_on_hyphens=False)
+
+
+def _section(library: str, outcomes: list[Outcome]) -> str:
+    heading = f"| Architecture | {' | '.join(map(str.capitalize, FAMILIES))} | Padding | Attention left |"
+    table = "\n".join([heading, "|---|--:|--:|--:|--:|---|---|", *map(_row, filter(_attends, outcomes))])
+    lists = (_names(label, filter(test, outcomes)) for label, test in LISTED.items())
+    return "\n\n".join([f"## {library} {version(library)}", table, *filter(None, lists)])
+
+
+def write(outcomes: Mapping[str, Outcome]) -> str:
+    groups = {library: [outcomes[name] for name in sorted(names)] for library, names in NAMES.items()}
+    right = {library: [*filter(_is_right, group)] for library, group in groups.items()}
+    sections = "\n\n".join(_section(*each) for each in groups.items())
     return f"""# Models
 
-`python -m sweep` writes this page. It builds each architecture of transformers {hf.__version__} with about two layers
-and random weights, rewrites it under torch {torch_version}, and runs the rewritten graph on the CPU in fp32.
-Each result must be within {TOLERANCE:g} of eager's, as a relative norm. Of a model that takes both text and images,
-often only the text side runs.
+`make sweep` writes this page. It builds each architecture of transformers, each transformer of diffusers and timm's
+main families, with about two layers and random weights. It rewrites each under torch {version("torch")}, and runs the
+rewritten graph on the CPU in fp32: as it is, with `skip_padding`, and with gradients. As a relative norm, each result
+must be within {TOLERANCE:g} of eager's, and each parameter's gradient within {GRADIENT_TOLERANCE:g}.
 
-| Architectures | Count |
-|---|--:|
-| Right, with all attention fused | {whole} |
-| Right, with some attention left to Inductor | {len(attending) - whole} |
-| Right, with no softmax attention | {len(right) - len(attending)} |
-| Wrong | {statuses["wrong"]} |
-| Failed where stock compilation works | {statuses["failed"]} |
-| Stock compilation fails or differs too | {statuses["stock fails"]} |
-| Not tried: the script cannot make a tiny model or its inputs | {statuses["not built"]} |
+{_counts("Architectures", IN_THE_TABLES | LISTED, groups)}
 
-For your own model, `fusedops.explain` gives the same counts.
+{_counts("Of those that are right", OF_THE_RIGHT, right)}
 
-## Fused ops
+The tables below count fused ops, as `fusedops.explain` does for your own model. Their last column counts every softmax
+over three or more axes that still ran, so it includes some that are not attention.
 
-The last column counts every softmax over three or more axes that still ran, so it includes some that are not attention.
-
-| Architecture | {" | ".join(map(str.capitalize, FAMILIES))} | Attention left |
-|---|--:|--:|--:|--:|---|
-{rows}
-""" + "".join(f"\n## {title}\n\n{_names(members)}\n" for title, members in lists if members)
+{sections}
+"""

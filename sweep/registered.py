@@ -7,6 +7,7 @@ import transformers as hf
 
 from fusedops.hf import NAME
 from sweep import trial
+from sweep.errors import worst_error
 from sweep.trial import Outcome
 
 
@@ -38,6 +39,6 @@ def run(architecture: str) -> Outcome:
     model.set_attn_implementation("eager")  # sdpa drops a softcap, and some models are right only under sdpa
     references = expected, trial.seeded(model, inputs)
     actual, *others = (_real_rows(each, inputs.get("attention_mask")) for each in (actual, *references))
-    worst = min(trial.worst_error(actual, each) for each in others)
+    worst = min(worst_error(actual, each) for each in others)
     note = f"off by {worst:.1e}" if calls else "it is not on the attention interface"
     return Outcome(architecture, "right" if worst <= trial.TOLERANCE else "wrong", note, error=worst)

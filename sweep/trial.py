@@ -1,8 +1,11 @@
 """One architecture: run it eagerly and rewritten, and compare."""
 
+import inspect
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,13 +13,19 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fusedops import Report, patterns
-from fusedops.cli.measure import relative_error
 from fusedops.options import Options
-from fusedops.report import FAILURE
+from fusedops.report import FAILURE, PADDING
 from sweep import tiny
-from sweep.inputs import guesses
+from sweep.errors import error_but_for_padding, gradient_error, tensors_in, worst_error
+from sweep.inputs import Inputs, guesses
 
 TOLERANCE = 1e-4  # of each fp32 result's norm; a wrong rewrite of these weights is off by 1e-2 or more
+GRADIENT_TOLERANCE = 1e-3
+SKIPPED = "skipped"
+SIGNALS = re.compile("pixel_values|input_features|input_values")
+
+Candidate = tuple[Callable[[], Any], Callable[[Any], Iterable[Inputs]]]  # makes a model, and guesses at its inputs
+Source = Callable[[str], Iterable[Candidate]]
 
 
 @dataclass
@@ -28,36 +37,45 @@ class Outcome:
     attention_left: int = 0
     misses: dict[str, int] = field(default_factory=dict)
     error: float = 0.0
+    text_only: bool = False  # it takes images or sound too, and was given neither
+    padding: str = ""  # SKIPPED, or why it is computed; empty where no input is a padding mask
+    gradient_error: float | None = None  # None where eager has no gradient
 
 
-def tensors_in(result: Any) -> Iterator[Tensor]:
-    """Of a model's output, and of the caches in it."""
-    if isinstance(result, Tensor):
-        yield result
-    elif isinstance(result, Mapping | list | tuple):
-        for part in result.values() if isinstance(result, Mapping) else result:
-            yield from tensors_in(part)
-    elif "Cache" in type(result).__name__ or "Layer" in type(result).__name__:
-        yield from tensors_in(vars(result))
+def in_transformers(architecture: str) -> Iterator[Candidate]:
+    return ((partial(tiny.build, config), guesses) for config in tiny.configs(architecture))
 
 
-def seeded(model: Callable[..., Any], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def seeded(model: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
     torch.manual_seed(0)
     return [x for x in tensors_in(model(**inputs)) if x.is_floating_point() and x.numel()]
 
 
-def runnable(architecture: str) -> tuple[Any, dict[str, Tensor], list[Tensor]]:
+def _is_text_only(model: Any, inputs: Inputs) -> bool:
+    takes_signals = any(map(SIGNALS.fullmatch, inspect.signature(model.forward).parameters))
+    return takes_signals and not any(map(SIGNALS.match, inputs))
+
+
+def runnable(architecture: str, source: Source = in_transformers) -> tuple[Any, Inputs, list[Tensor]]:
+    """The first model and inputs that give results, with images or sound if any do."""
     problems: list[Exception] = []
-    for config in tiny.configs(architecture):
+    text_only = None
+    for make, guess in source(architecture):
         try:
-            model = tiny.build(config())
-            for inputs in guesses(model):
+            model = make()
+            for inputs in guess(model):
                 try:
-                    return model, inputs, seeded(model, inputs)
+                    found = model, inputs, seeded(model, inputs)
                 except Exception as error:
                     problems.append(error)
+                    continue
+                if not _is_text_only(model, inputs):
+                    return found
+                text_only = text_only or found
         except Exception as error:
             problems.append(error)
+    if text_only:
+        return text_only
     raise problems[0] if problems else ValueError("its inputs are of no known kind")
 
 
@@ -65,7 +83,7 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
 
 
-def _attention_left(compiled: Callable[..., Any], inputs: Mapping[str, Tensor]) -> int:
+def _attention_left(compiled: Callable[..., Any], inputs: Inputs) -> int:
     """Counted as it runs, so that code which Dynamo left out counts too. A router's softmax has two axes."""
     with torch.profiler.profile(record_shapes=True) as profile:
         compiled(**inputs)
@@ -76,50 +94,98 @@ def _attention_left(compiled: Callable[..., Any], inputs: Mapping[str, Tensor]) 
     )
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    finite = expected.isfinite()
-    if actual.shape != expected.shape or not torch.equal(actual.isfinite(), finite):
-        return float("inf")
-    return 0.0 if torch.equal(actual[finite], expected[finite]) else relative_error(actual[finite], expected[finite])
+def _gradients(model: Any, call: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
+    """Of a random mix of the results, for each parameter."""
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    with torch.enable_grad():
+        results = [x for x in seeded(call, inputs) if x.requires_grad]
+        torch.manual_seed(1)
+        loss = sum((x.nan_to_num(0, 0, 0) * torch.randn(x.shape)).sum() for x in results)
+        return [*torch.autograd.grad(torch.as_tensor(loss), parameters, materialize_grads=True)]
 
 
-def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    return max(_error(*pair) for pair in zip(actual, expected, strict=True))
+class Trial:
+    """Fills in an outcome, one kind of run after another. Each returns a fault, or nothing."""
+
+    def __init__(self, outcome: Outcome, model: Any, inputs: Inputs, expected: list[Tensor]) -> None:
+        self.outcome, self.model, self.inputs, self.expected = outcome, model, inputs, expected
+        self.report = Report()
+
+    def compiled(self, backend: str | Options) -> Callable[..., Any]:
+        """With options, each graph is rewritten and then run as it is."""
+        self.report = Report()
+
+        def rewritten(module: GraphModule, _inputs: object) -> Callable[..., Any]:
+            assert isinstance(backend, Options)
+            self.report.add(patterns.rewrite(module, backend))
+            module.recompile()
+            return module.forward
+
+        torch.compiler.reset()
+        return torch.compile(self.model, backend=backend if isinstance(backend, str) else rewritten)
+
+    def forward(self, backend: str | Options) -> bool:
+        compiled = self.compiled(backend)
+        self.outcome.error = worst_error(seeded(compiled, self.inputs), self.expected)
+        if isinstance(backend, Options):
+            self.outcome.fused = dict(self.report.fused)
+            self.outcome.misses = dict(Counter(f"{miss.family}: {miss.reason}" for miss in self.report.skipped))
+            self.outcome.attention_left = _attention_left(compiled, self.inputs)
+        return self.outcome.error <= TOLERANCE
+
+    def without_padding(self, backend: str | Options) -> bool:
+        masks = [x for name, x in self.inputs.items() if "mask" in name and x.dim() == 2 and not x.all()]
+        if not masks:
+            return True
+        actual = seeded(self.compiled(backend), self.inputs)
+        reasons = (miss.reason for miss in self.report.skipped if miss.family == PADDING)
+        self.outcome.padding = SKIPPED if self.report.packed else next(reasons, "no attention is fused")
+        pairs = zip(actual, self.expected, strict=True)
+        self.outcome.error = max(self.outcome.error, *(error_but_for_padding(*pair, masks) for pair in pairs))
+        return self.outcome.error <= TOLERANCE
+
+    def backward(self, backend: str | Options) -> bool:
+        try:
+            expected = _gradients(self.model, self.model, self.inputs)
+        except Exception as error:
+            self.outcome.note = f"eager has no gradient: {first_line(error)}"
+            return True
+        actual = _gradients(self.model, self.compiled(backend), self.inputs)
+        self.outcome.gradient_error = gradient_error(actual, expected)
+        return self.outcome.gradient_error <= GRADIENT_TOLERANCE
+
+
+Step = Callable[[Trial, str | Options], bool]
+STEPS = Trial.forward, Trial.without_padding, Trial.backward
+
+
+def _passes_with_stock(trial: Trial, step: Step) -> bool:
+    """Some models cannot be traced, and some take another path whenever they are."""
+    try:
+        return step(Trial(Outcome("", "right"), trial.model, trial.inputs, trial.expected), "aot_eager")
+    except Exception:
+        return False
 
 
 @torch.no_grad()
-def run(architecture: str) -> Outcome:
+def run(architecture: str, source: Source = in_transformers, steps: Iterable[Step] = STEPS) -> Outcome:
     torch.manual_seed(0)
     try:
-        model, inputs, expected = runnable(architecture)
+        model, inputs, expected = runnable(architecture, source)
     except Exception as error:
         return Outcome(architecture, "not built", first_line(error))
-
-    report = Report()
-
-    def rewritten(module: GraphModule, _inputs: object) -> Callable[..., Any]:
-        report.add(patterns.rewrite(module, Options()))
-        module.recompile()
-        return module.forward
-
-    torch.compiler.reset()
-    try:
-        compiled = torch.compile(model, backend=rewritten)
-        actual = seeded(compiled, inputs)
-        fused, misses = dict(report.fused), Counter(f"{miss.family}: {miss.reason}" for miss in report.skipped)
-        left = _attention_left(compiled, inputs)
-        worst = worst_error(actual, expected)
-    except Exception as error:
-        torch.compiler.reset()
+    outcome = Outcome(architecture, "right", text_only=_is_text_only(model, inputs))
+    trial = Trial(outcome, model, inputs, expected)
+    for step in steps:
         try:
-            torch.compile(model, backend="aot_eager")(**inputs)
-        except Exception:
-            return Outcome(architecture, "stock fails", first_line(error))
-        return Outcome(architecture, "failed", first_line(error))
-    if worst > TOLERANCE:  # some models take another path whenever they are traced
-        torch.compiler.reset()
-        if worst_error(seeded(torch.compile(model, backend="eager"), inputs), actual) <= TOLERANCE:
-            return Outcome(architecture, "stock fails", "tracing alone changes its result")
-    if any(FAILURE in miss for miss in misses):
-        return Outcome(architecture, "failed", "", fused, left, dict(misses), worst)
-    return Outcome(architecture, "right" if worst <= TOLERANCE else "wrong", "", fused, left, dict(misses), worst)
+            if not step(trial, Options(skip_padding=step is Trial.without_padding)):
+                outcome.status, outcome.note = "wrong", step.__name__
+            elif failures := [miss.reason for miss in trial.report.skipped if FAILURE in miss.reason]:
+                outcome.status, outcome.note = "failed", f"{step.__name__}: {failures[0]}"
+                break
+        except Exception as error:
+            outcome.status, outcome.note = "failed", f"{step.__name__}: {first_line(error)}"
+        if outcome.status != "right":
+            outcome.status = outcome.status if _passes_with_stock(trial, step) else "stock fails"
+            break
+    return outcome

@@ -7,7 +7,8 @@ import transformers as hf
 import fusedops
 from fusedops.decoding import loop
 from sweep import decoding
-from sweep.trial import Outcome, tensors_in
+from sweep.errors import tensors_in
+from sweep.trial import Outcome
 from tests.accuracy import assert_accurate
 from tests.optimize.harness import EVERYTHING, Streamer, assert_same_generation, cache_of, generator, prompts, twins
 from tests.rewrite.models import LAYERS, counts, exact_twin

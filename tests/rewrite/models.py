@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers as hf
 
-from sweep.trial import tensors_in
+from sweep.errors import tensors_in
 from tests.accuracy import assert_accurate
 
 LAYERS = 2

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 import fusedops
 from fusedops.patterns.graph.layout import same_layout
-from sweep.trial import tensors_in
+from sweep.errors import tensors_in
 from tests.accuracy import assert_accurate
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import EAGER_ONLY, LAYERS, batch, build, exact_twin, inputs_for
