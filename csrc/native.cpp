@@ -27,6 +27,7 @@ class AllocationError : public py::builtin_exception {
       : builtin_exception(failed.op + ": out of memory"), failed_(failed) {}
 
   void set_error() const override {
+    if (PyErr_Occurred() != nullptr) return;  // under a dispatch mode, torch's error has come through Python
     const py::module_ torch = py::module_::import("torch");
     std::vector<int64_t> bytes = failed_.sizes;
     bytes.push_back(failed_.element_bytes);

@@ -164,6 +164,16 @@ def test_an_error_names_its_op_and_the_next_call_works(device, calls):
     torch.testing.assert_close(torch.compile(model, backend="fusedops")(x), model(x))
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:fusedops fused nothing")
+def test_running_out_of_memory_in_the_first_call_raises_torchs_own_error(calls):
+    """torch makes that call under a dispatch mode, so the allocator's error is already set in Python."""
+    x = torch.ones(1, 1024, device="cuda").expand(2**29, 1024)
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+        torch.compile(lambda x: fusedops.rms_norm(fusedops.layer_norm(x, None), None), backend="fusedops")(x)
+    assert len(calls) == 1
+
+
 def test_a_freed_weight_is_named(blocks):
     model, compiled, x = blocks
     model.ups[2].weight.untyped_storage().resize_(0)

@@ -110,7 +110,9 @@ Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& c
   const bool crowds = short_side(problem) > 0 && problem.q.dtype != Dtype::kFloat32 && dim <= 128 && card.arch < 100;
   const int resident_warps = dim > 64 || has_bias(problem) ? 16 : dim > 32 ? 20 : 24;
   const int blocks = is_whole ? 3 : crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
-  return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}}};
+  // fp32 uses every register, so K and V share their bounds where they can.
+  const bool equal_dims = problem.q.dtype == Dtype::kFloat32 && problem.head_dim == problem.value_dim;
+  return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}, {"kEqualDims", equal_dims}}};
 }
 
 TensorMap map_keys(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int channels,
@@ -160,11 +162,12 @@ std::vector<Variant> attention_relatives(AttentionProblem problem, const Card& c
   constexpr int kLong = 1 << 20;
   std::vector<Variant> variants;
   if (may_run_on_wgmma(problem, card)) variants.push_back(counter_variant());
-  for (const int keys : {192, 224}) {
+  if (may_run_on_wgmma(problem, card) && !is_uneven(problem)) {
     AttentionProblem even = problem;
-    even.queries = even.keys = keys;
-    if (is_uneven(problem) || !may_run_on_wgmma(problem, card)) continue;
-    for (const int batch : {1, kLong}) even.batch = batch, variants.push_back(attention_variant(even, card));
+    for (const int keys : {192, 224}) {
+      even.queries = even.keys = keys;
+      for (const int batch : {1, kLong}) even.batch = batch, variants.push_back(attention_variant(even, card));
+    }
   }
   problem.batch = 1;
   problem.band_low = -kMaxTokens;
