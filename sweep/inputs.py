@@ -101,7 +101,8 @@ def _pictures(config: Any, wanted: Container[str]) -> Iterator[Inputs]:
     for crops in (1, 2, 3):
         yield {"pixel_values": torch.randn(BATCH, crops, channels, height, width)} | sizes
     for name in ("pixel_values", "pixel_values_videos"):
-        yield {name: torch.randn(1, frames, channels, height, width)}
+        for videos in (1, BATCH):
+            yield {name: torch.randn(videos, frames, channels, height, width)}
 
 
 def _patches(config: Any, wanted: Container[str], side: int, channels: int) -> Iterator[Inputs]:

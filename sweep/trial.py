@@ -1,5 +1,6 @@
 """One architecture: run it eagerly and rewritten, and compare."""
 
+import copy
 import inspect
 import re
 from collections import Counter
@@ -39,7 +40,7 @@ class Outcome:
     error: float = 0.0
     text_only: bool = False  # it takes images or sound too, and was given neither
     padding: str = ""  # SKIPPED, or why it is computed; empty where no input is a padding mask
-    gradient_error: float | None = None  # None where eager has no gradient
+    gradient_error: float | None = None  # None where eager has no gradient, or no steady one
 
 
 def in_transformers(architecture: str) -> Iterator[Candidate]:
@@ -104,6 +105,18 @@ def _gradients(model: Any, call: Callable[..., Any], inputs: Inputs) -> list[Ten
         return [*torch.autograd.grad(torch.as_tensor(loss), parameters, materialize_grads=True)]
 
 
+def _eagers_own_spread(model: Any, inputs: Inputs, expected: list[Tensor]) -> float:
+    """With the weights off by a rounding step. An input that crosses a ReLU's kink makes the gradient jump."""
+    distances = []
+    for seed in range(4):
+        nudged = copy.deepcopy(model)
+        torch.manual_seed(seed)
+        for parameter in nudged.parameters():
+            parameter.mul_(1 + torch.finfo().eps * torch.randn_like(parameter))
+        distances.append(gradient_error(_gradients(nudged, nudged, inputs), expected))
+    return max(distances)
+
+
 class Trial:
     """Fills in an outcome, one kind of run after another. Each returns a fault, or nothing."""
 
@@ -151,8 +164,12 @@ class Trial:
             self.outcome.note = f"eager has no gradient: {first_line(error)}"
             return True
         actual = _gradients(self.model, self.compiled(backend), self.inputs)
-        self.outcome.gradient_error = gradient_error(actual, expected)
-        return self.outcome.gradient_error <= GRADIENT_TOLERANCE
+        distance = gradient_error(actual, expected)
+        if distance > GRADIENT_TOLERANCE and distance <= 2 * _eagers_own_spread(self.model, self.inputs, expected):
+            self.outcome.note = f"eager's own gradient moves by about {distance:.0e} with the rounding"
+            return True
+        self.outcome.gradient_error = distance
+        return distance <= GRADIENT_TOLERANCE
 
 
 Step = Callable[[Trial, str | Options], bool]
