@@ -60,6 +60,7 @@ def main() -> int:
     parser.add_argument("--registered", action="store_true", help='the same for attn_implementation="fusedops"')
     arguments = parser.parse_args()
     rewrites = not arguments.generate and not arguments.registered
+    runs: dict[str, Callable[[str], Outcome]]
     if arguments.generate:
         runs = dict.fromkeys(decoding.ARCHITECTURES, decoding.run)
     elif arguments.registered:

@@ -21,9 +21,10 @@ FRAMES, SIDE, WORDS = 3, 8, 12
 SIZES = {
     r"(num_|n_)?(\w+_)?(layers|blocks)|(dit_)?depth": 2,
     r"(num_|n_|dit_|text_num_|audio_num_)?(cross_|key_value_|kv_)?(attention_)?heads": HEADS,
-    r"(\w+_)?(intermediate_size|ffn_dim|ff_dim|ffn_hidden_size|ff_inner_dim|intermediate_dim)|approximator_hidden_dim": 64,
-    r"(\w+_)?text_(\w+_)?dim\w*|joint_attention_dim|caption_channels|cap_feat_dim|context_in_dim|llm_features_dim": WIDTH,
-    r"pooled_projection_dim|cond(ition|_token)_dim|global_cond_dim|image_embed_dim": WIDTH,
+    r"(\w+_)?(intermediate_size|ffn_dim|ff_dim|ffn_hidden_size|ff_inner_dim|intermediate_dim)": 64,
+    r"approximator_hidden_dim": 64,
+    r"(\w+_)?text_(\w+_)?dim\w*|joint_attention_dim|caption_channels|cap_feat_dim|context_in_dim": WIDTH,
+    r"llm_features_dim|pooled_projection_dim|cond(ition|_token)_dim|global_cond_dim|image_embed_dim": WIDTH,
     r"num_experts": 4,
 }
 HIDDEN = r"hidden_size|dim|dit_dim|embed_dim|caption_projection_dim|(audio_)?cross_attention_dim"

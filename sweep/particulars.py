@@ -17,7 +17,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     " ".join(FORECASTERS): {"prediction_length": 8, "context_length": 16, "num_time_features": 1},
     "bailing_hybrid": {"num_expert_group": 1},
     "blt": {"encoder_hash_byte_group_vocab": 100},
-    "chameleon": {"vocabulary_map": {"<image>": 21, "IMGIMGAZ": 1}},
+    "chameleon": {"vocabulary_map": {"<image>": 1}},
     "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 1, "word_boundary_layer": 1},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}}
@@ -28,13 +28,13 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
-    "depth_pro": {"intermediate_hook_ids": [1, 0], "patch_size": 224, "scaled_images_ratios": (1, 1, 1)},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "dory": {"n_input_layers": 0, "n_recurrent_layers": 2, "n_output_layers": 0},
     "dots3_note_audio_encoder": {"adapter_input_size": 64},
     "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 2, "<|visual token 000000|>": 3}},
-    "emu3_vqgan": {"base_channels": 32, "codebook_size": 64, "num_res_blocks": 1, "hidden_size": 128},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 64, "num_res_blocks": 1},
+    "ergo hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 16}},
     "funnel": {"architectures": ["FunnelModel"], "block_sizes": [1, 1]},
     "gemma3 t5gemma2_encoder": {"mm_tokens_per_image": 49},
@@ -75,7 +75,6 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "t5gemma2_text": {"dropout_rate": 0.0},
     "timm_backbone": {"backbone": "resnet10t"},
     "timm_wrapper": SMALL_TIMM,
-    "tvp": {"max_img_size": 256, "visual_prompt_size": 16, "num_frames": 1},
     "vipllava": {"vision_feature_layers": [-1, -2]},
     "vjepa2": {"frames_per_clip": 2, "pred_num_hidden_layers": 2},
     "xlstm": {"qk_dim_factor": 1.0},
@@ -107,7 +106,6 @@ _INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
         "attention_mask": torch.ones(BATCH, 8),
     },
     "deepseek_vl_hybrid": lambda c: {"high_res_pixel_values": _rows(3, *[c.high_res_vision_config.image_size] * 2)},
-    "depth_pro": lambda c: {"pixel_values": _rows(3, c.patch_size, c.patch_size)},
     "fun_asr_nano_encoder": lambda _: {"input_features": _rows(16, 560), "input_features_mask": _integers(1, 16) + 1},
     "gemma3n_audio": lambda c: {"audio_mel": _rows(64, c.input_feat_size), "audio_mel_mask": _integers(1, 64).bool()},
     "idefics": lambda c: {
@@ -144,7 +142,6 @@ _INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
         ["pixel_values", "prompt_pixel_values", "prompt_masks"], _rows(3, c.image_size[0] // 2, c.image_size[1])
     ),
     "timesfm": lambda _: {"past_values": _rows(256), "past_values_padding": _integers(1, 256), "freq": _integers(2, 1)},
-    "tvp": lambda c: {"pixel_values": _rows(1, 3, c.max_img_size, c.max_img_size)},
     "udop": lambda _: {"bbox": torch.rand(BATCH, 24, 4)},
     "vibevoice_acoustic_tokenizer_decoder": lambda c: {"hidden_states": _rows(c.hidden_size, 2)},
     "vibevoice_acoustic_tokenizer_encoder": lambda _: {"hidden_states": _rows(1, 6400)},

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedops.ops.attention.calls import AttentionCall, PlanCall
 from fusedops.ops.library import native
+from fusedops.patterns.attention.batch import Batch
 from fusedops.patterns.attention.broadcasts import computed_unexpanded, unexpanded
 from fusedops.patterns.attention.masks import Visibility
 from fusedops.patterns.attention.scores import LOW_ADDEND, Scores
@@ -34,7 +35,7 @@ def _check_limits(edit: Edit, q: Node, v: Node, dtype: torch.dtype) -> None:
     card, type_name = card_of(q), str(dtype).removeprefix("torch.")
     obstacle = card and card.attention_obstacle(type_name)
     require_within_limits(not obstacle, obstacle or "")
-    require_within_limits(value(q).dim() in (2, 3, 4), f"its q has {value(q).dim()} axes rather than 2 to 4")
+    require_within_limits(value(q).dim() >= 2, "its q has one axis")
     sizes, most = [number_of(value(x).shape[-1]) for x in (q, v)], native.MAX_HEAD_SIZE
     for size in sizes:
         require_within_limits(1 <= size <= most, f"its head size is {size}, and the limit is {most}")
@@ -61,7 +62,8 @@ def attend(edit: Edit, q: Node, k: Node, v: Node, scores: Scores, dtype: torch.d
     y = edit.item(attention_call(edit, q, k, v, scores, dtype).emit(edit), 0)
     for _ in range(4 - value(q).dim()):
         y = edit.emit(aten.squeeze.dim, y, -3)
-    return y
+    batch = Batch.of(edit, q, k, v)
+    return batch.unfolded(y) if batch else y
 
 
 def attention_call(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dtype) -> AttentionCall:
@@ -69,6 +71,9 @@ def attention_call(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: t
     _check_limits(edit, q, v, dtype)
     rank = value(q).dim()
     require(value(k).dim() == value(v).dim() == rank, "its q, k and v differ in rank")
+    if samples := Batch.of(edit, q, k, v):
+        (q, k, v), added, rank = map(samples.folded, (q, k, v)), [*map(samples.folded_mask, added)], 4
+        seen.terms = [(samples.folded_mask(term), truth) for term, truth in seen.terms]
     if rank == 4 and same(*(value(_unrepeated(x)).shape[1] for x in (k, v))):
         k, v = _unrepeated(k), _unrepeated(v)
     for _ in range(4 - rank):

@@ -13,12 +13,14 @@ from fusedops.patterns.attention.emit import attend
 from fusedops.patterns.attention.products import PRODUCTS, Factor, Product
 from fusedops.patterns.attention.scores import Scores, path_to_product, read_steps, regroups
 from fusedops.patterns.attention.sinks import Sink
+from fusedops.patterns.attention.zeroing import is_zeroing, take_in_zeroing
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.guards import assuming_only_settings
 from fusedops.patterns.graph.nodes import (
     RESHAPES,
     arguments,
     aten,
+    before_widening,
     calls,
     dropout_rate,
     first,
@@ -103,6 +105,8 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     require(is_last_axis(softmax.args[1], softmax), "its softmax is not over the keys")
     dropouts = [arguments(node) for node in weights if has_dropout(node)]
     require(len(dropouts) <= 1, "its weights pass through dropout twice")
+    zeroings = [*filter(is_zeroing, weights)]
+    expect(len(zeroings) <= 1)
 
     expect(len(scoring.letters) >= 2)
     *leading, query, key = list(scoring.letters)
@@ -116,7 +120,12 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     channel = "".join(set(weighing.letters) - set(weighed.letters))
     expect(summed == weighing.summed and len(channel) == 1 and row not in values.letters)
 
-    edit.start(y)
+    in_order = weighing.letters == "".join([*outer, row, channel]) and value(y).dim() == value(softmax).dim()
+    may_gate = in_order and not sink and not calls(path[-1], aten.sub)  # the row's maximum would shift the gate
+    gate = Sink.gating(y, before_widening(path[-1])) if may_gate else None
+    last = gate.weights if gate else y
+
+    edit.start(last)
     q = queries.arranged(edit, "".join([*leading, query, scoring.summed]))
     k = keys.arranged(edit, "".join([*leading, key, scoring.summed]))
     v = values.bare(scaled=False)[0].arranged(edit, "".join([*outer, summed, channel]))
@@ -124,9 +133,11 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     scores = read_steps(edit, path, regrouped, head_size)
     scores.scale = (scores.scale or 0.0) * q_factor * k_factor
     scores.dropout = dropout_rate(dropouts[0]["p"]) if dropouts else 0.0
-    scores.sinks = sink.by_head(edit) if sink else None
+    scores.sinks = each.by_head(edit) if (each := sink or gate) else None
+    if gate:
+        scores.check_gated_sinks()
     if calls(softmax, SAFE_SOFTMAX):
-        expect(sink is None)
+        expect(scores.sinks is None)
         scores.empty_row = 0.0
     dtype = value(y).dtype
     narrow = dtype == value(path[0]).dtype or dtype == value(q).dtype == value(k).dtype
@@ -134,20 +145,24 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     q, k, v = regrouped(q, path[0]), regrouped(k, path[0]), regrouped(v, weights[-1])
     for scaling, factor in scores.query_scalings:
         q = edit.emit(scaling, q, factor)
+    empty = None
+    for step in zeroings:
+        v, empty = take_in_zeroing(scores, regrouped(step.args[1], step), v)
 
     result = attend(edit, q, k, v, scores, dtype)
+    result = edit.emit(aten.masked_fill.Scalar, result, empty, 0) if empty else result
     if value(result).dim() > value(y).dim():
         result = edit.emit(aten.flatten.using_ints, result, 0, 1)
     result = Factor(result, "".join([*outer, row, channel])).arranged(edit, weighing.letters)
-    edit.replace({y: result}, [path[0]], RETURNED if _is_returned(softmax) else READ_ELSEWHERE)
+    edit.replace({last: result}, [path[0]], RETURNED if _is_returned(softmax) else READ_ELSEWHERE)
 
 
 def _weighted_sum(node: Node) -> tuple[list[Node], Node]:
-    """The weights, through the casts, reshapes and dropouts after the softmax, and the product with V."""
+    """The weights, through the casts, reshapes, dropouts and masks after the softmax, and the product with V."""
     for user in node.users:
         if calls(user, *PRODUCTS) and not calls(user, aten.baddbmm):
             return [node], user
-        if (is_cast(user) or regroups(user) or calls(user, aten.dropout)) and first(user) is node:
+        if (is_cast(user) or regroups(user) or calls(user, aten.dropout) or is_zeroing(user)) and first(user) is node:
             try:
                 steps, product = _weighted_sum(user)
                 return [node, *steps], product

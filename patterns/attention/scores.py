@@ -100,6 +100,20 @@ class Scores:
             for step in self.steps
         ]
 
+    def check_floor(self, floor: float | None) -> None:
+        """`max(scores + mask, fill)` only undoes an overflow of the sum."""
+        hidings = [step for step in self.steps if not is_moderate(step)]
+        is_idle = len(hidings) == 1 and isinstance(hiding := hidings[0], Hiding) and hiding.fill == floor
+        require(is_idle, "its scores are clamped at another value than their mask's fill")
+        require(not self._gradient_passes_the_fill(hiding), "its clamp halves the gradient of a row with no key")
+
+    def check_gated_sinks(self) -> None:
+        """A row with no key must give zeros, as it does where the sink is one more score."""
+        hidings = [step for step in self.steps if not is_moderate(step)]
+        finite = len(hidings) == 1 and isinstance(hidings[0], Hiding) and hidings[0].fill != -math.inf
+        reason = "a sink gates its result, which may be NaN in a row with no key"
+        require(not hidings or (finite and self._sinks_outweigh_fills()), reason)
+
     def settle(self) -> list[Node]:
         """Moves the masks that only hide keys into `visibility`, and returns the other steps as biases.
 
@@ -262,6 +276,11 @@ def regroups(node: Node) -> bool:
     return calls(node, *RESHAPES) and same_shape(value(node).shape[-2:], value(first(node)).shape[-2:])
 
 
+def _is_floor(node: Node) -> bool:
+    is_maximum = node.target is aten.max.other or calls(node, aten.maximum, aten.clamp_min)
+    return is_maximum and number(node.args[1]) is not None
+
+
 def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
     """The nodes from a matrix product to `node`, through the steps that scores take."""
     if calls(node, *PRODUCTS):
@@ -275,6 +294,7 @@ def path_to_product(node: Any, budget: int = MAX_STEPS) -> list[Node]:
         is_cast(node)
         or regroups(node)
         or calls(node, aten.tanh)
+        or _is_floor(node)
         or (calls(node, aten.div, aten.sub) and is_plain(node))
     ):
         sources = [first(node)]
@@ -330,6 +350,8 @@ def read_steps(edit: Edit, path: list[Node], regrouped: Callable[[Any, Node], An
                 is_early and _scales_queries(other, in_half), "its scores are scaled by something other than a constant"
             )
             scores.query_scalings.append((node.target, regrouped(other, node)))
+        elif _is_floor(node):
+            scores.check_floor(number(other))
         elif calls(node, aten.add):
             scores.add(regrouped(other, node), in_half)
         elif calls(node, aten.sub) and not (node is path[-1] and is_row_maximum(other, before)):

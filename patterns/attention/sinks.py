@@ -9,15 +9,21 @@ from fusedops.patterns.attention.broadcasts import unexpanded
 from fusedops.patterns.attention.scores import is_row_maximum
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import (
+    FLOATS,
     arguments,
     aten,
+    before_casts,
     before_widening,
     calls,
     first,
     is_cast,
     is_last_axis,
     is_plain,
+    is_tensor,
+    operands,
     same,
+    same_shape,
+    sole_user,
     value,
 )
 from fusedops.refusal import require
@@ -30,6 +36,7 @@ class Sink:
     scores: Node
     column: Node
     weights: Node
+    lacks_key_axis: bool = False
 
     @staticmethod
     def around(softmax: Node) -> "Sink | None":
@@ -44,11 +51,31 @@ class Sink:
                 return Sink(scores, column, weights)
         return None
 
+    @staticmethod
+    def gating(y: Node, scores: Node) -> "Sink | None":
+        """y * sigmoid(logsumexp(scores, -1) - sink), which is the same. `weights` is then that product."""
+        gated = sole_user(y)
+        gate = next((b for a, b in operands(gated, aten.mul) if a is y and is_tensor(b)), None)
+        if gated is None or gate is None or value(gated).dtype != value(y).dtype:
+            return None
+        gate = before_casts(gate)
+        is_widened = calls(gate, aten.unsqueeze) and is_last_axis(gate.args[1], gate)
+        gate = before_casts(first(gate)) if is_widened else gate
+        if not calls(gate, aten.sigmoid) or not calls(gap := before_casts(first(gate)), aten.sub) or not is_plain(gap):
+            return None
+        total, sink = before_casts(first(gap)), gap.args[1]
+        if not calls(total, aten.logsumexp) or before_widening(first(total)) is not scores or not is_tensor(sink):
+            return None
+        named = arguments(total)
+        fits = is_last_axis(named["dim"], scores) and named["keepdim"] != is_widened
+        fits = fits and same_shape(value(gap).shape, value(total).shape) and value(sink).dtype in FLOATS
+        return Sink(scores, sink, gated, is_widened) if fits else None
+
     def by_head(self, edit: Edit) -> Node:
         reason = "its sink varies along another axis than the heads"
         require(value(self.scores).dim() == 4, reason)
         source = unexpanded(self.column)
-        batch, _, queries, _ = [1, 1, 1, 1, *value(source).shape][-4:]
+        batch, _, queries, _ = [1, 1, 1, 1, *value(source).shape, *[1] * self.lacks_key_axis][-4:]
         require(same(batch, 1) and same(queries, 1), reason)
         return edit.emit(
             aten.expand.default, edit.emit(aten.reshape.default, source, [-1]), [edit.size(self.scores, 1)]
