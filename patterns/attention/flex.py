@@ -9,7 +9,7 @@ from torch.fx import Node
 from fusedops.internals.graphs import FLEX_ATTENTION
 from fusedops.ops.attention.calls import AttentionCall, PlanCall
 from fusedops.patterns.attention.emit import attention_call
-from fusedops.patterns.attention.scores import path_to_product, read_steps
+from fusedops.patterns.attention.steps import path_to_product, read_steps
 from fusedops.patterns.capture.flex import SPELLED
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import aten, calls, first, may_need_gradient, number, results_of, value

@@ -11,8 +11,9 @@ from fusedops.internals.graphs import SAFE_SOFTMAX
 from fusedops.ops.attention.calls import DifferentiableAttentionCall
 from fusedops.patterns.attention.emit import attend
 from fusedops.patterns.attention.products import PRODUCTS, Factor, Product
-from fusedops.patterns.attention.scores import Scores, path_to_product, read_steps, regroups
+from fusedops.patterns.attention.scores import Scores
 from fusedops.patterns.attention.sinks import Sink
+from fusedops.patterns.attention.steps import path_to_product, read_steps, regroups
 from fusedops.patterns.attention.zeroing import is_zeroing, take_in_zeroing
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.guards import assuming_only_settings

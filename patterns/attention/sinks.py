@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from fusedops.patterns.attention.broadcasts import unexpanded
-from fusedops.patterns.attention.scores import is_row_maximum
+from fusedops.patterns.attention.steps import is_row_maximum
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import (
     FLOATS,

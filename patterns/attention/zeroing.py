@@ -19,7 +19,7 @@ def take_in_zeroing(scores: Scores, hidden: Node, v: Node) -> tuple[Node, Node |
 
     The second mask matters only in a row whose visible keys are no higher than the fill, or that has none.
     """
-    *earlier, last = scores.steps or [None]
+    earlier, last = scores.steps[:-1], next(reversed(scores.steps), None)
     reason = "its weights are masked with another mask than its scores last were"
     require(isinstance(last, Hiding) and last.mask is hidden and not last.truth and last.addend is None, reason)
     assert isinstance(last, Hiding)

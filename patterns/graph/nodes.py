@@ -204,6 +204,13 @@ def before_casts(node: Node) -> Node:
     return node
 
 
+def before_views(node: Node) -> Node:
+    """Before its reshapes and permutations, and of several results the op that made them."""
+    while calls(node, operator.getitem, *RESHAPES, *PERMUTATIONS):
+        node = first(node)
+    return node
+
+
 def before_widening(node: Node) -> Node:
     """Sees through the casts that change no value."""
     while is_cast(node) and value(node).dtype in (torch.float32, value(first(node)).dtype):

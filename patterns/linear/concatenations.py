@@ -15,6 +15,7 @@ from fusedops.patterns.graph.nodes import (
     RESHAPES,
     arguments,
     aten,
+    before_views,
     calls,
     first,
     hint,
@@ -55,8 +56,8 @@ def write_in_place(edit: Edit, cat: Node) -> None:
     )
     expect(not any(is_written(*product.all_input_nodes) for product in products))
 
-    edit.start(min(pieces[0].cat for pieces in by_result))
-    expect(max(products) < min(pieces[0].cat for pieces in by_result))
+    edit.start(earliest := min(pieces[0].cat for pieces in by_result))
+    expect(max(products) < earliest)
     starts: list[Any] = [0]
     for x in inputs:
         starts.append(edit.size_op(operator.add, starts[-1], edit.size(x, 1)))
@@ -77,10 +78,8 @@ def write_in_place(edit: Edit, cat: Node) -> None:
 
 
 def _siblings_behind(node: Node) -> Node:
-    while calls(node, *RESHAPES, *PERMUTATIONS):
-        node = first(node)
-    expect(calls(node, operator.getitem) and calls(first(node), SiblingLinearCall.op, LinearRotaryCall.op))
-    return first(node)
+    expect(calls(product := before_views(node), SiblingLinearCall.op, LinearRotaryCall.op))
+    return product
 
 
 def _pieces_of(product: Node) -> list[Piece]:
@@ -132,6 +131,4 @@ def read_in_place(edit: Edit, product: Node) -> None:
 
 def _is_made_whole(piece: Node) -> bool:
     """Inductor would write any other straight to its place."""
-    while calls(piece, operator.getitem, *RESHAPES, *PERMUTATIONS):
-        piece = first(piece)
-    return is_ours(piece) or calls(piece, aten.linear)
+    return is_ours(source := before_views(piece)) or calls(source, aten.linear)

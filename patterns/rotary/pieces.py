@@ -9,10 +9,9 @@ from fusedops.ops.norm.calls import NormCall
 from fusedops.ops.rotary.calls import RotaryCall
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.nodes import (
-    PERMUTATIONS,
-    RESHAPES,
     arguments,
     aten,
+    before_views,
     calls,
     first,
     is_written,
@@ -70,7 +69,4 @@ def _cats_between(start: Node, rotary: Node) -> list[Node]:
 
 def _can_take_it_in(piece: Node, cat: Node) -> bool:
     is_alike = value(piece).dtype == value(cat).dtype and value(piece).dim() == value(cat).dim()
-    source = piece
-    while calls(source, operator.getitem, *RESHAPES, *PERMUTATIONS):
-        source = first(source)
-    return is_alike and not is_written(piece) and calls(source, NormCall.op, aten.linear)
+    return is_alike and not is_written(piece) and calls(before_views(piece), NormCall.op, aten.linear)
