@@ -30,7 +30,6 @@ SIZES = {
 HIDDEN = r"hidden_size|dim|dit_dim|embed_dim|caption_projection_dim|(audio_)?cross_attention_dim"
 UNSET = {"in_channels": 32, "out_channels": 32, "patch_size": 2, "caption_channels": WIDTH, "sample_size": SIDE}
 PARTICULARS: dict[str, dict[str, Any]] = {
-    "BriaFibo2Transformer2DModel": {"injection_layer_ids": (1,)},
     "ConsisIDTransformer3DModel": {"sample_width": SIDE, "sample_height": SIDE, "max_text_seq_length": WORDS},
     "CogVideoXTransformer3DModel": {"sample_width": SIDE, "sample_height": SIDE, "max_text_seq_length": WORDS},
     "HiDreamImageTransformer2DModel": {"caption_channels": [WIDTH] * 2, "llama_layers": [0, 1] * 2, "patch_size": 2}

@@ -35,14 +35,18 @@ def worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _places(padding: Tensor, shape: torch.Size) -> Iterator[Tensor]:
-    """Each way in which a `[batch, length]` mask can lie in a result. Other tokens may come before it or after."""
+    """Each way in which a `[batch, length]` mask can lie in a result.
+
+    Other tokens may come before it or after, and each token may have become several.
+    """
     batch, length = padding.shape
     if shape[:1] == (batch * length,):
         yield padding.view(-1, *[1] * (len(shape) - 1))
     for axis in range(1, len(shape) if shape[:1] == (batch,) else 0):
         spare = shape[axis] - length
-        for ends in (spare, 0), (0, spare):
-            yield pad(padding, ends).reshape(batch, *[1] * (axis - 1), -1, *[1] * (len(shape) - axis - 1))
+        stretched = [padding.repeat_interleave(shape[axis] // length, 1)] if spare > 0 and spare % length == 0 else []
+        for place in pad(padding, (spare, 0)), pad(padding, (0, spare)), *stretched:
+            yield place.reshape(batch, *[1] * (axis - 1), -1, *[1] * (len(shape) - axis - 1))
 
 
 def error_but_for_padding(actual: Tensor, expected: Tensor, masks: list[Tensor]) -> float:

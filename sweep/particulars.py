@@ -34,7 +34,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 2, "<|visual token 000000|>": 3}},
     "emu3_vqgan": {"base_channels": 32, "codebook_size": 64, "num_res_blocks": 1},
-    "ergo hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 16}},
     "funnel": {"architectures": ["FunnelModel"], "block_sizes": [1, 1]},
     "gemma3 t5gemma2_encoder": {"mm_tokens_per_image": 49},
