@@ -20,7 +20,7 @@ from sweep import decoding, libraries, page, registered, trial
 from sweep.trial import Outcome
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-SECONDS, MEMORY_BYTES = 300, 10 << 30  # for each architecture
+SECONDS, MEMORY_BYTES = 150, 10 << 30  # for each architecture; the seconds are the processor's
 
 Task = tuple[Callable[[str], Outcome], str]
 
@@ -35,8 +35,8 @@ def _limited(task: Task) -> Outcome:
 
     run, architecture = task
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(SECONDS)
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
     try:
         return run(architecture)
     except OutOfTime:
