@@ -73,9 +73,21 @@ void product(const Call& call, Operand out, Operand x, Operand weight, const Ope
   library_product(call, out, x, transposed(weight), bias);
 }
 
+// For few rows, a CPU's library may add each input's share straight to `out`. That is less accurate than a sum of
+// whole products, so each term is then formed alone.
 void add_terms(const Call& call, const Operand& out, const Layer& layer, bool is_up) {
+  const bool forms_alone = !call.on_gpu() && out.dtype == Dtype::kFloat32 && out.size(0) <= cpu::kMaxShortRows;
   for (const LayerTerm& term : layer.terms) {
-    if (term.is_up == is_up) library_product(call, out, call.cast(term.x), transposed(call.cast(term.weight)), out);
+    if (term.is_up != is_up) continue;
+    const Operand x = call.cast(term.x), weight = transposed(call.cast(term.weight));
+    if (forms_alone) {
+      Layer sum = {};
+      sum.residual = call.empty(out.sizes, out.type);
+      library_product(call, sum.residual, x, weight);
+      run_epilogue(call, epilogue_of(call, sum, out));
+    } else {
+      library_product(call, out, x, weight, out);
+    }
   }
 }
 
