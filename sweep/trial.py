@@ -108,7 +108,7 @@ def _gradients(model: Any, call: Callable[..., Any], inputs: Inputs) -> list[Ten
 def _eagers_own_spread(model: Any, inputs: Inputs, expected: list[Tensor]) -> float:
     """With the weights off by a rounding step. An input that crosses a ReLU's kink makes the gradient jump."""
     distances = []
-    for seed in range(4):
+    for seed in range(12):
         nudged = copy.deepcopy(model)
         torch.manual_seed(seed)
         for parameter in nudged.parameters():

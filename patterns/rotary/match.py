@@ -103,7 +103,8 @@ def _rotation_at(end: Node) -> Rotation:
     while is_recast(x) and value(first(x)).dtype in FLOATS and _widens(x):
         x = first(x)
     while (user := sole_user(y)) and calls(user, *CASTS) and is_recast(user) and first(user) is y:
-        if value(user).dtype not in FLOATS:
+        is_rounded = value(y).dtype.itemsize == 2 < value(end).dtype.itemsize  # and it must stay so
+        if value(user).dtype not in FLOATS or (is_rounded and value(user).dtype != value(y).dtype):
             break
         y = user
     for operand in (x, y):

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.rewrite.harness import check, wide
+from tests.rewrite.harness import Rewritten, check, wide
 from tests.tensors import random
 
 
@@ -108,3 +108,14 @@ def test_other_formulas_are_left_alone(inputs, function):
 
 def test_a_stack_of_two_numbers_is_no_near_miss(inputs):
     check(lambda q, k, cos, sin: torch.stack([q.amax(), k.amax()]), *inputs)
+
+
+def test_a_result_that_is_rounded_and_widened_again_stays_rounded(inputs):
+    def rounded(q, k, cos, sin):
+        return neox(q.float(), cos.float(), sin.float()).bfloat16().float()
+
+    backend = Rewritten()
+    y = torch.compile(rounded, backend=backend)(*inputs)
+    assert backend.report.fused["rotary"] == 1
+    assert torch.equal(y, y.bfloat16().float())
+    torch.testing.assert_close(y.bfloat16(), rounded(*inputs).bfloat16())
