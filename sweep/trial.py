@@ -105,16 +105,14 @@ def _gradients(model: Any, call: Callable[..., Any], inputs: Inputs) -> list[Ten
         return [*torch.autograd.grad(torch.as_tensor(loss), parameters, materialize_grads=True)]
 
 
-def _eagers_own_spread(model: Any, inputs: Inputs, expected: list[Tensor]) -> float:
+def _eagers_own_spread(model: Any, inputs: Inputs, expected: list[Tensor]) -> Iterator[float]:
     """With the weights off by a rounding step. An input that crosses a ReLU's kink makes the gradient jump."""
-    distances = []
     for seed in range(12):
         nudged = copy.deepcopy(model)
         torch.manual_seed(seed)
         for parameter in nudged.parameters():
             parameter.mul_(1 + torch.finfo().eps * torch.randn_like(parameter))
-        distances.append(gradient_error(_gradients(nudged, nudged, inputs), expected))
-    return max(distances)
+        yield gradient_error(_gradients(nudged, nudged, inputs), expected)
 
 
 class Trial:
@@ -165,7 +163,8 @@ class Trial:
             return True
         actual = _gradients(self.model, self.compiled(backend), self.inputs)
         distance = gradient_error(actual, expected)
-        if distance > GRADIENT_TOLERANCE and distance <= 2 * _eagers_own_spread(self.model, self.inputs, expected):
+        spread = _eagers_own_spread(self.model, self.inputs, expected)
+        if distance > GRADIENT_TOLERANCE and any(distance <= 2 * each for each in spread):
             self.outcome.note = f"eager's own gradient moves by about {distance:.0e} with the rounding"
             return True
         self.outcome.gradient_error = distance
