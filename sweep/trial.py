@@ -116,7 +116,7 @@ def _eagers_own_spread(model: Any, inputs: Inputs, expected: list[Tensor]) -> It
 
 
 class Trial:
-    """Fills in an outcome, one kind of run after another. Each returns a fault, or nothing."""
+    """Fills in an outcome, one kind of run after another. Each returns whether it passed."""
 
     def __init__(self, outcome: Outcome, model: Any, inputs: Inputs, expected: list[Tensor]) -> None:
         self.outcome, self.model, self.inputs, self.expected = outcome, model, inputs, expected
