@@ -110,7 +110,9 @@ Variant ampere_variant(Tile tile, const AttentionProblem& problem, const Card& c
   const bool crowds = short_side(problem) > 0 && problem.q.dtype != Dtype::kFloat32 && dim <= 128 && card.arch < 100;
   const int resident_warps = dim > 64 || has_bias(problem) ? 16 : dim > 32 ? 20 : 24;
   const int blocks = is_whole ? 3 : crowds ? std::min(resident_warps / warps, card.shared_bytes / bytes) : 2;
-  return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}}};
+  // fp32 uses every register, so K and V share their bounds where they can.
+  const bool equal_dims = problem.q.dtype == Dtype::kFloat32 && problem.head_dim == problem.value_dim;
+  return {kAmpere, warps * kWarpSize, bytes, {{"kResidentBlocks", blocks}, {"kEqualDims", equal_dims}}};
 }
 
 TensorMap map_keys(const Stream& stream, const AttentionProblem& problem, const Strided& tensor, int channels,

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
 
   const Sequence& sequence = work.sequence;
   const int kv_head = kv_head_of(problem, work.head);
+  const int value_dim = Config::kEqualDims ? problem.head_dim : problem.value_dim;
   const TokenTile<Config::kTileQ, Config::kHeadDim> q = {shared_address(dynamic_shared)};
   const TokenTile<Config::kTileK, Config::kHeadDim> k = {q.base + q.kBytes};
   const TokenTile<Config::kTileK, Config::kValueDim> v = {k.base + k.kBytes};
@@ -48,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   if (keys.exists()) {
     stream_in(q, problem.q, work.query_place(), sequence.queries - work.first_query, problem.head_dim);
     stream_keys_in(k, problem.k, problem.head_dim, keys);
-    stream_keys_in(v, problem.v, problem.value_dim, keys);
+    stream_keys_in(v, problem.v, value_dim, keys);
   }
 
   OnlineSoftmax softmax[kBlocks];
@@ -65,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     }
 
     wait_for_copies();  // K has landed, and nobody still reads V
-    if (!first) stream_keys_in(v, problem.v, problem.value_dim, keys);
+    if (!first) stream_keys_in(v, problem.v, value_dim, keys);
     Scores scores[kBlocks];
     Products<Config::kType>::score(scores, q, k);
 #pragma unroll
@@ -87,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     softmax[block].finish(problem, work, first_query(block), output[block]);
-    store_rows(problem.out, work, first_query(block), problem.value_dim, output[block]);
+    store_rows(problem.out, work, first_query(block), value_dim, output[block]);
   }
 }
 

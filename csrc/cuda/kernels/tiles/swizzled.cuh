@@ -32,8 +32,13 @@ struct SwizzledTile {
   template <int kThreads>
   FUSEDOPS_INLINE void fill(const char* source, Index stride_bytes, int rows, int row_bytes) const {
     constexpr int kRowsAtOnce = kThreads / kPeriod;
-    source += (int(threadIdx.x / kPeriod) - kRowsAtOnce) * stride_bytes;
-    gather<kThreads>([&](int) { return source += kRowsAtOnce * stride_bytes; }, rows, row_bytes);
+    source += int(threadIdx.x / kPeriod) * stride_bytes;
+    const auto next_row = [&](int) {
+      const char* row = source;
+      source += kRowsAtOnce * stride_bytes;
+      return row;
+    };
+    gather<kThreads>(next_row, rows, row_bytes);
   }
 
   // The same for rows that lie anywhere. Each thread asks `source_of` for its own rows, in order.
