@@ -279,3 +279,29 @@ def test_logits_that_are_all_masked_keep_their_loss(head):
         return logits[9:], F.cross_entropy(logits, target.flatten())
 
     assert "train_cross_entropy" in str(check(both, *head, linear=1).graphs[0])
+
+
+def projected(tokens, weight):
+    return F.relu(F.linear(tokens, weight))
+
+
+def attended(tokens, weight):
+    q = tokens.unflatten(2, (2, -1)).transpose(1, 2)
+    return (q @ q.mT * 0.1).softmax(-1) @ weight.view(1, 2, 16, 8)
+
+
+@pytest.mark.parametrize(("function", "family"), [(projected, "linear"), (attended, "attention")])
+def test_batch_norm_reads_our_gradient_right_with_a_batch_of_one(make, function, family):
+    """The reference writes the norm out, since torch's own gradients can mislead its CPU kernel too."""
+
+    def built_in(image, weight):
+        return function(F.batch_norm(image, None, None, training=True).flatten(2).mT, weight)
+
+    def written_out(image, weight):
+        variance, mean = torch.var_mean(image, (2, 3), correction=0, keepdim=True)
+        return function(((image - mean) * (variance + 1e-5).rsqrt()).flatten(2).mT, weight)
+
+    inputs, backend = (make(1, 16, 4, 4), make(16, 16)), Rewritten()
+    actual = gradients(torch.compile(built_in, backend=backend), *inputs)
+    assert backend.report.fused[family] == 1
+    assert_accurate(actual, gradients(written_out, *inputs), gradients(written_out, *widen(inputs)))
