@@ -218,8 +218,12 @@ def before_widening(node: Node) -> Node:
     return node
 
 
-def after_casts(node: Node) -> Node:
+def after_casts(node: Node, computed_as: torch.dtype | None = None) -> Node:
+    """Stops at a rounding to 16 bits that another cast follows, since the model may count on that rounding."""
+    own = computed_as or value(node).dtype
     while (user := sole_user(node)) and calls(user, *CASTS) and is_cast(user) and first(user) is node:
+        if value(node).dtype not in (own, torch.float32, value(user).dtype):
+            break
         node = user
     return node
 

@@ -13,6 +13,7 @@ from fusedops.patterns.graph.guards import tentative_guards
 from fusedops.patterns.graph.nodes import (
     CASTS,
     FLOATS,
+    after_casts,
     aten,
     calls,
     first,
@@ -102,11 +103,10 @@ def _rotation_at(end: Node) -> Rotation:
     x, y = turn.x, end
     while is_recast(x) and value(first(x)).dtype in FLOATS and _widens(x):
         x = first(x)
-    while (user := sole_user(y)) and calls(user, *CASTS) and is_recast(user) and first(user) is y:
-        is_rounded = value(y).dtype.itemsize == 2 < value(end).dtype.itemsize  # and it must stay so
-        if value(user).dtype not in FLOATS or (is_rounded and value(user).dtype != value(y).dtype):
-            break
-        y = user
+    user = sole_user(y)
+    if value(y).dtype not in FLOATS and user and calls(user, *CASTS) and is_recast(user) and first(user) is y:
+        y = user  # from fp64
+    y = after_casts(y, computed_as=value(end).dtype)
     for operand in (x, y):
         card_of(operand)
     require(value(x).dim() <= 4, "it has more than four axes")

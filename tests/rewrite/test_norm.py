@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.rewrite.harness import check, wide
+from tests.rewrite.harness import Rewritten, check, wide
 from tests.tensors import random
 
 WIDTH = 16  # every axis has this size, so that no shape check can stand in for reading the graph
@@ -187,3 +187,13 @@ def test_an_input_that_is_a_product_keeps_its_factor(device, shape, other):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 
     check(norm, torch.randn(shape, device=device), torch.randn(other, device=device), norm=1)
+
+
+@pytest.mark.parametrize("norm", [llama, lambda x, w: F.layer_norm(x, [WIDTH], w)], ids=["written-out", "built-in"])
+def test_a_result_that_is_rounded_and_widened_again_stays_rounded(inputs, norm):
+    x, _, w, _ = inputs
+    backend = Rewritten()
+    y = torch.compile(lambda x, w: norm(x, w).bfloat16().float(), backend=backend)(x, w)
+    assert backend.report.fused["norm"] == 1
+    assert torch.equal(y, y.bfloat16().float())
+    torch.testing.assert_close(y.bfloat16(), norm(x, w).bfloat16())
