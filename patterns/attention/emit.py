@@ -59,19 +59,21 @@ def _unrepeated(node: Node) -> Node:
 
 def attend(edit: Edit, q: Node, k: Node, v: Node, scores: Scores, dtype: torch.dtype) -> Node:
     """The result, with as many axes as q."""
-    y = edit.item(attention_call(edit, q, k, v, scores, dtype).emit(edit), 0)
+    require(value(q).dim() == value(k).dim() == value(v).dim(), "its q, k and v differ in rank")
+    batch = Batch.of(edit, q, k, v)
+    y = edit.item(attention_call(edit, q, k, v, scores, dtype, batch).emit(edit), 0)
     for _ in range(4 - value(q).dim()):
         y = edit.emit(aten.squeeze.dim, y, -3)
-    batch = Batch.of(edit, q, k, v)
     return batch.unfolded(y) if batch else y
 
 
-def attention_call(edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dtype) -> AttentionCall:
+def attention_call(
+    edit: Edit, q: Node, k: Any, v: Any, scores: Scores, dtype: torch.dtype, samples: Batch | None
+) -> AttentionCall:
     added, seen = scores.settle(), scores.visibility
     _check_limits(edit, q, v, dtype)
     rank = value(q).dim()
-    require(value(k).dim() == value(v).dim() == rank, "its q, k and v differ in rank")
-    if samples := Batch.of(edit, q, k, v):
+    if samples:
         (q, k, v), added, rank = map(samples.folded, (q, k, v)), [*map(samples.folded_mask, added)], 4
         seen.terms = [(samples.folded_mask(term), truth) for term, truth in seen.terms]
     if rank == 4 and same(*(value(_unrepeated(x)).shape[1] for x in (k, v))):

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fusedops.internals.graphs import FLEX_ATTENTION
 from fusedops.ops.attention.calls import AttentionCall, PlanCall
+from fusedops.patterns.attention.batch import Batch
 from fusedops.patterns.attention.emit import attention_call
 from fusedops.patterns.attention.steps import path_to_product, read_steps
 from fusedops.patterns.capture.flex import SPELLED
@@ -39,7 +40,8 @@ def fuse_flex(edit: Edit, flex: Node) -> None:
     scores.visibility.restrict(mask)
     for scaling, factor in scores.query_scalings:
         q = edit.emit(scaling, q, factor)
-    call = attention_call(edit, q, k, v, scores, value(named[0]).dtype).replace(with_lse=1 in results)
+    call = attention_call(edit, q, k, v, scores, value(named[0]).dtype, Batch.of(edit, q, k, v))
+    call = call.replace(with_lse=1 in results)
     require(not (call.with_lse and call.empty_rows), "its log-sum-exp counts keys that a finite fill hides")
     _require_little_stored(call, captured, sharers=len(mask.users))
 

@@ -101,7 +101,7 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     """softmax(mask(scale * q @ k.mT) + bias) @ v  ->  attention(q, k, v, scale, band, plan(mask), bias)"""
     sink = Sink.around(softmax)
     path = path_to_product(sink.scores if sink else first(softmax))
-    weights, y = _weighted_sum(sink.weights if sink else softmax)
+    weights, y = _weighted_sum(sink.end if sink else softmax)
     scoring, weighing = Product.of(path[0]), Product.of(y)
     require(is_last_axis(softmax.args[1], softmax), "its softmax is not over the keys")
     dropouts = [arguments(node) for node in weights if has_dropout(node)]
@@ -124,7 +124,7 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     in_order = weighing.letters == "".join([*outer, row, channel]) and value(y).dim() == value(softmax).dim()
     may_gate = in_order and not sink and not calls(path[-1], aten.sub)  # the row's maximum would shift the gate
     gate = Sink.gating(y, before_widening(path[-1])) if may_gate else None
-    last = gate.weights if gate else y
+    last = gate.end if gate else y
 
     edit.start(last)
     q = queries.arranged(edit, "".join([*leading, query, scoring.summed]))

@@ -31,11 +31,11 @@ from fusedops.refusal import require
 
 @dataclass(frozen=True)
 class Sink:
-    """weights = softmax(cat([scores, column], -1))[..., :-1], or with the column first"""
+    """softmax(cat([scores, column], -1))[..., :-1], with the column last or first, or a gate that does the same"""
 
     scores: Node
     column: Node
-    weights: Node
+    end: Node  # the first step after which the column is no longer seen
     lacks_key_axis: bool = False
 
     @staticmethod
@@ -53,7 +53,7 @@ class Sink:
 
     @staticmethod
     def gating(y: Node, scores: Node) -> "Sink | None":
-        """y * sigmoid(logsumexp(scores, -1) - sink), which is the same. `weights` is then that product."""
+        """y * sigmoid(logsumexp(scores, -1) - sink)"""
         gated = sole_user(y)
         gate = next((b for a, b in operands(gated, aten.mul) if a is y and is_tensor(b)), None)
         if gated is None or gate is None or value(gated).dtype != value(y).dtype:
