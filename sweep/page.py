@@ -82,7 +82,8 @@ def write(outcomes: Mapping[str, Outcome]) -> str:
 `make sweep` writes this page. It builds each architecture of transformers, each transformer of diffusers and timm's
 main families, with about two layers and random weights. It rewrites each under torch {version("torch")}, and runs the
 rewritten graph on the CPU in fp32: as it is, with `skip_padding`, and with gradients. As a relative norm, each result
-must be within {TOLERANCE:g} of eager's, and each parameter's gradient within {GRADIENT_TOLERANCE:g}.
+must be within {TOLERANCE:g} of eager's, and each parameter's gradient within {GRADIENT_TOLERANCE:g}. A gradient
+that lies further off counts as not compared if eager's own moves half as far when the weights move by a rounding step.
 
 {_counts("Architectures", IN_THE_TABLES | LISTED, groups)}
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -164,7 +165,7 @@ class Trial:
         actual = _gradients(self.model, self.compiled(backend), self.inputs)
         distance = gradient_error(actual, expected)
         spread = _eagers_own_spread(self.model, self.inputs, expected)
-        if distance > GRADIENT_TOLERANCE and any(distance <= 2 * each for each in spread):
+        if distance > GRADIENT_TOLERANCE and any(distance <= 2 * each < math.inf for each in spread):
             self.outcome.note = f"eager's own gradient moves by about {distance:.0e} with the rounding"
             return True
         self.outcome.gradient_error = distance
