@@ -34,6 +34,14 @@ def linear(gpu: bool) -> Iterator[Case]:
         yield Case(f"SwiGLU {m} x {k} x {n}", shapes, fusedops.gated_linear, gated, peers, both, 4 * m * k * n, scales)
 
 
+def linear_middling(gpu: bool) -> Iterator[Case]:
+    """Too many rows for the few-rows kernel, and too few to fill the card."""
+    layers = [(768, 768), (768, 3072), (3072, 768), (2048, 2048), (2048, 8192), (8192, 2048)] if gpu else []
+    for (k, n), m in itertools.product(layers, (72, 300, 2560)):
+        shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
+        yield Case(f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5})
+
+
 def linear_fp32(gpu: bool) -> Iterator[Case]:
     for m, k, n in [(4096, 768, 768), (4096, 768, 2304), (4096, 3072, 768)] if gpu else ():
         shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
@@ -95,7 +103,7 @@ def rotary(gpu: bool) -> Iterator[Case]:
 
 SUITES = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (*attention.SUITES, linear, linear_fp32, siblings, norm, rotary)
+    for suite in (*attention.SUITES, linear, linear_middling, linear_fp32, siblings, norm, rotary)
 }
 
 
