@@ -2,8 +2,10 @@
 
 from functools import partial
 
+import pytest
 import torch
 
+from fusedops import _native
 from fusedops.ops.library import TYPE_NUMBERS
 from tests.tensors import offsets, random
 
@@ -143,3 +145,10 @@ DIFFERENTIABLE = [name for name in PUBLIC if name != "rotary_"]
 
 def op(name):
     return getattr(torch.ops.fusedops, name).default
+
+
+def sample_of(device, name):
+    """Skips the test of an op that this card lacks."""
+    if name == "_norm_float8" and device != "cpu" and _native.Card.of_device(0).arch != 90:
+        pytest.skip("only Hopper has it")
+    return samples(device)[name]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedops
-from tests.ops.samples import NAMES, PUBLIC, op, samples
+from tests.ops.samples import NAMES, PUBLIC, op, sample_of, samples
 from tests.tensors import runs_attention
 
 
@@ -69,7 +69,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "changes", "message"), CASES, ids=[f"{case[0]} {case[2]}" for case in CASES])
 def test_the_error_names_the_argument(device, name, changes, message):
-    sample = samples(device)[name]
+    sample = sample_of(device, name)
     sample |= {key: change(sample[key]) if callable(change) else change for key, change in changes.items()}
     with pytest.raises(ValueError, match=f"^{name}: .*{message}"):
         op(name)(**sample)
@@ -93,7 +93,7 @@ def tensor_names(sample):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("spoil", [lambda x: x.to(torch.complex64), lambda x: x[None, None, None, None, ..., :0]])
 def test_no_spoiled_tensor_gets_through(device, name, spoil):
-    sample = samples(device)[name]
+    sample = sample_of(device, name)
     for key in tensor_names(sample):
         with pytest.raises(ValueError, match=NAMED_AS.get(name, name)):
             op(name)(**sample | {key: spoil(sample[key])})
@@ -102,7 +102,7 @@ def test_no_spoiled_tensor_gets_through(device, name, spoil):
 @pytest.mark.parametrize("name", NAMES)
 def test_storage_that_was_freed(device, name):
     """As FSDP and offloading leave a weight. The loss reads its x and its targets through torch's own ops first."""
-    sample = samples(device)[name]
+    sample = sample_of(device, name)
     for key in {"weight", "bias"} & sample.keys() if name == "linear_cross_entropy" else tensor_names(sample):
         freed = sample[key].clone()
         freed.untyped_storage().resize_(0)
@@ -120,7 +120,7 @@ def test_storage_that_was_cut_short():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in NAMES if len(tensor_names(samples("cpu")[name])) > 1])
 def test_tensors_on_different_devices(name):
-    sample = samples("cuda")[name]
+    sample = sample_of("cuda", name)
     for key in tensor_names(sample):
         told = FLASH_ATTN_NAMES.get(key, key) if name == "_attention_append" else key
         with pytest.raises(ValueError, match="on cpu and cuda" if "entropy" in name else f"{told} is on cpu"):

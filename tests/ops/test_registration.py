@@ -5,7 +5,7 @@ import torch
 
 import fusedops
 from fusedops.ops.call import DECLARED
-from tests.ops.samples import DIFFERENTIABLE, NAMES, PUBLIC, op, samples
+from tests.ops.samples import DIFFERENTIABLE, NAMES, PUBLIC, op, sample_of, samples
 
 
 def test_every_op_has_a_sample_and_its_familys_word():
@@ -28,7 +28,7 @@ def test_a_schema_only_gains_arguments_with_defaults():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(device, name):
-    sample = samples(device)[name]
+    sample = sample_of(device, name)
     arguments = [sample.get(argument.name, argument.default_value) for argument in op(name)._schema.arguments]
     for x in arguments if name in DIFFERENTIABLE else ():
         if torch.is_tensor(x) and x.is_floating_point():
@@ -52,5 +52,5 @@ def test_inference_mode(device, name):
     for mode in (torch.no_grad, torch.inference_mode):
         torch.manual_seed(1)
         with mode():
-            results.append(getattr(fusedops, name)(**samples(device)[name]))
+            results.append(getattr(fusedops, name)(**sample_of(device, name)))
     torch.testing.assert_close(*results, rtol=0, atol=0)

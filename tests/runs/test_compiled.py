@@ -16,7 +16,7 @@ import fusedops
 from fusedops import backend
 from fusedops.ops.run import Run
 from tests.rewrite.models import batch, build
-from tests.tensors import random
+from tests.tensors import need_attention, random
 from tests.training.harness import labelled, step
 
 CPU_PROFILE = partial(torch.profiler.profile, activities=[torch.profiler.ProfilerActivity.CPU])
@@ -73,6 +73,7 @@ def with_and_without_runs(monkeypatch, function):
 )
 @torch.no_grad()
 def test_a_models_layers_are_one_run(device, monkeypatch, calls, name, skip_padding):
+    need_attention(device, torch.float32)
     model, inputs = build(name, device, sizes={"num_hidden_layers": 3}), batch(device)
     model.config.use_cache = False
 

@@ -14,7 +14,7 @@ from fusedops.ops.call import DECLARED
 from fusedops.ops.library import native
 from fusedops.ops.run import Run
 from fusedops.patterns.inductor.runs import form_runs
-from tests.ops.samples import NAMES, op, samples
+from tests.ops.samples import NAMES, op, sample_of
 
 guards = torch._C._dynamo.guards
 NORM = "torch.ops.fusedops._norm.default"
@@ -189,7 +189,7 @@ def test_a_check_moves_into_the_run_unless_another_kernel_reads_first():
 def test_every_op_joins_a_run_by_its_declaration(device, name):
     def results_of(edit):
         torch.manual_seed(0)
-        sample = samples(device)[name]
+        sample = sample_of(device, name)
         tensors = {key: x for key, x in sample.items() if torch.is_tensor(x)}
         call = f"torch.ops.{op(name)}({', '.join(f'{k}={k if k in tensors else repr(x)}' for k, x in sample.items())})"
         has_results = bool(op(name)._schema.returns)
