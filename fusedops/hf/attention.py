@@ -33,7 +33,7 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """A window is already in the mask. `indices` name the only keys that each query sees, in sparse attention."""
+    """A window is already in the mask. In sparse attention a query sees only its `indices`, where -1 is no key."""
     if block_indices is not None:
         raise NotImplementedError('attn_implementation="fusedops" does not take block_indices: use "sdpa"')
     batch, _heads, queries, _dim = query.shape
@@ -60,8 +60,8 @@ def attend(
     if documents is not None:
         mask = _narrowed(mask, same_document(documents, batch, keys))
     if indices is not None:
-        hidden = query.new_zeros(batch, 1, queries, keys, dtype=torch.bool)
-        mask = _narrowed(mask, hidden.scatter(-1, indices[:, None].long(), True))
+        hidden = query.new_zeros(batch, 1, queries, 1 + keys, dtype=torch.bool)
+        mask = _narrowed(mask, hidden.scatter(-1, 1 + indices[:, None].long(), True)[..., 1:])
     return _attention(query, key, value, options | {"mask": mask}).transpose(1, 2), None
 
 

@@ -1,5 +1,6 @@
 """Reads transformers' mask function as a band, padding and documents, so that no dense mask is made where those do."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -19,6 +20,8 @@ CONJUNCTION = hf.and_masks().__code__
 WINDOW = hf.sliding_window_overlay(0).__code__
 TWO_SIDED_WINDOW = hf.sliding_window_bidirectional_overlay(0).__code__
 DOCUMENTS = hf.packed_sequence_mask_function(torch.empty(0)).__code__
+_by_position = getattr(hf, "remap_positions_for_packed_sequence", None)  # transformers 5.17 lacks it
+BY_POSITION = _by_position and _by_position(hf.causal_mask_function, torch.empty(0)).__code__
 
 
 def make_mask(
@@ -88,7 +91,7 @@ def _subclasses(base: Any) -> Iterator[type]:
 def _read(mask_function: Rule) -> tuple[list[int], list[int], list[Rule]]:
     """The lower and upper bounds on `key - query`, and the rules that are no such bound."""
     lows, highs, others = [], [], []
-    for rule in _conjuncts(mask_function):
+    for rule in _by_index([*_conjuncts(mask_function)]):
         if rule is hf.causal_mask_function:
             highs.append(0)
         elif isinstance(window := _captured(rule, WINDOW), int):
@@ -99,6 +102,26 @@ def _read(mask_function: Rule) -> tuple[list[int], list[int], list[Rule]]:
         elif rule is not hf.bidirectional_mask_function:
             others.append(rule)
     return lows, highs, others
+
+
+def _by_index(rules: list[Rule]) -> Iterator[Rule]:
+    """A band over positions is one over indices, where the rules keep a query to a run of consecutive positions."""
+    documents = [numbers for rule in rules if (numbers := _captured(rule, DOCUMENTS)) is not None]
+    for rule in rules:
+        if BY_POSITION and getattr(rule, "__code__", None) is BY_POSITION:
+            captured = inspect.getclosurevars(rule).nonlocals
+            inner, positions = captured["mask_function"], captured["position_ids"]
+            if not _read(inner)[2] and any(_counts_up(positions, numbers) for numbers in documents):
+                yield from _conjuncts(inner)
+                continue
+        yield rule
+
+
+def _counts_up(positions: Tensor, documents: Tensor) -> bool:
+    if positions.shape != documents.shape:
+        return False
+    steps = documents.diff()
+    return bool(((steps > 0) | ((steps == 0) & (positions.diff() == 1))).all())
 
 
 def _conjuncts(rule: Rule) -> Iterator[Rule]:

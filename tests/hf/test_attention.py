@@ -212,3 +212,27 @@ def test_inference_keeps_autocast_dropout_and_the_refusal_of_forward_mode():
             assert attend(q).dtype == torch.bfloat16
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             torch.func.jvp(attend, (q,), (q,))
+
+
+def test_an_index_of_minus_one_names_no_key():
+    q, k, v = torch.randn(3, 1, 2, 4, 16)
+    indices = torch.tensor([[[0, -1], [-1, 1], [2, 0], [3, -1]]])
+    shown = (indices[..., None] == torch.arange(4)).any(2)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, shown).transpose(1, 2)
+    torch.testing.assert_close(fusedops.hf.attend(None, q, k, v, None, indices=indices)[0], expected)
+
+
+@pytest.mark.skipif(not hasattr(masking_utils, "remap_positions_for_packed_sequence"), reason="needs a newer release")
+@pytest.mark.parametrize(
+    ("positions", "documents"),
+    [([0, 1, 2, 5, 6], [0, 0, 0, 1, 1]), ([0, 1, 2, 0, 1], [0, 0, 0, 0, 0]), ([0, 1, 7, 2, 3], [0, 0, 1, 0, 0])],
+    ids=["consecutive", "repeated", "interrupted"],
+)
+def test_a_window_over_positions(positions, documents):
+    window = masking_utils.sliding_window_causal_mask_function(2)
+    rule = masking_utils.and_masks(
+        masking_utils.remap_positions_for_packed_sequence(window, torch.tensor([positions])),
+        masking_utils.packed_sequence_mask_function(torch.tensor([documents])),
+    )
+    sizes = {"batch_size": 1, "q_length": 5, "kv_length": 5, "mask_function": rule}
+    assert torch.equal(make_mask(**sizes).built() == 0, masking_utils.sdpa_mask(**sizes, allow_is_causal_skip=False))
