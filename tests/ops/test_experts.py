@@ -47,8 +47,10 @@ def test_gates_and_layouts(layer, tokens, transposed, parts, biased, gate):
 
 
 def test_a_clamp_passes_no_gradient_beyond_its_limit(layer):
-    """Each product is its bias, and so the same in every type."""
+    """Each product is its bias, and so the same in every type. None is the limit, where torch's releases differ."""
     arguments = layer(biased=True)
+    bias = arguments["gate_up_bias"]
+    bias[bias.abs() == CLAMPED["limit"]] = 0
     check_gradients("experts", **arguments | {"x": 0 * arguments["x"]}, **CLAMPED)
 
 
