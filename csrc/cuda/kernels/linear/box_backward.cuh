@@ -29,14 +29,11 @@ class BoxBackward {
 #pragma unroll
     for (int i = 0; i < kBoxColumns / 4; ++i) {
       const float2 x = unpack<kType>(d_before[i]);
-      float2 outer = {dy[2 * i], dy[2 * i + 1]};
-      if constexpr (Config::kBackwardGated) {
-        const float2 factor = unpack<kType>(d_up[i]);
-        d_up[i] = pack<kType>(outer.x * activated(x.x), outer.y * activated(x.y));
-        outer = {outer.x * factor.x, outer.y * factor.y};
-      }
-      d_before[i] = pack<kType>(through_activation<kActivation, kType>(outer.x, x.x),
-                                through_activation<kActivation, kType>(outer.y, x.y));
+      const float2 outer = {dy[2 * i], dy[2 * i + 1]};
+      const float2 factor = Config::kBackwardGated ? unpack<kType>(d_up[i]) : float2{1.f, 1.f};
+      d_before[i] = pack<kType>(through_activation<kActivation, kType>(outer.x * factor.x, x.x),
+                                through_activation<kActivation, kType>(outer.y * factor.y, x.y));
+      if constexpr (Config::kBackwardGated) d_up[i] = pack<kType>(outer.x * activated(x.x), outer.y * activated(x.y));
     }
   }
 
