@@ -8,6 +8,7 @@ import transformers as hf
 from fusedops.cli.inputs import read_texts
 from fusedops.cli.main import main
 from tests.rewrite.models import build, counts
+from tests.tensors import need_attention
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def test_the_default_model_and_text(capsys):
 
 @pytest.mark.slow
 def test_generate(folder, device, capsys):
+    need_attention(device, torch.float32)
     build("llama", "cpu", auto=hf.AutoModelForCausalLM).save_pretrained(folder)
     assert main([str(folder), "--generate", "--batch", "2", "--dtype", "fp32", "--device", device, "--json"]) == 0
     results = json.loads(capsys.readouterr().out)

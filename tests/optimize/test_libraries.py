@@ -11,6 +11,7 @@ import transformers as hf
 
 import fusedops
 from tests.rewrite.models import LAYERS, WIDE, batch
+from tests.tensors import need_attention
 from tests.training.harness import assert_trains_like_eager, labelled, step
 
 TEXTS = ["What a fine film.", "A dull, overlong mess, from its first minute to its last.", "Fine.", "Go and see it."]
@@ -55,6 +56,7 @@ def test_sentence_transformers(device, kind, reports):
 
 @torch.no_grad()
 def test_each_tower_is_a_part(device, reports):
+    need_attention(device, torch.float32)
     config = hf.CLIPConfig(text_config=WIDE, vision_config=WIDE | {"image_size": 32, "patch_size": 8})
     eager = hf.CLIPModel(config).eval().to(device)
     model = fusedops.optimize(copy.deepcopy(eager))
@@ -69,6 +71,7 @@ def test_each_tower_is_a_part(device, reports):
 @torch.no_grad()
 def test_a_diffusion_pipeline(device, reports):
     """Its denoiser attends to every token of the text, so the text encoder stays padded."""
+    need_attention(device, torch.float32)
     import diffusers
 
     denoiser = diffusers.PixArtTransformer2DModel(
@@ -127,6 +130,7 @@ def with_a_head_of_its_own(model):
 
 @pytest.mark.parametrize(("adapted", "patched_first"), [(False, False), (True, False), (False, True)])
 def test_a_trainers_own_head_stays_and_the_backbone_is_packed(device, reports, adapted, patched_first):
+    need_attention(device, torch.float32)
     eager, inputs = labelled("llama", device, sizes={"num_hidden_layers": 1})
     if adapted:
         eager = peft.get_peft_model(eager, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))

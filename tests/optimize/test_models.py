@@ -17,6 +17,7 @@ import fusedops
 from fusedops import compiler
 from tests.optimize.harness import assert_same_generation, generator, prompts
 from tests.rewrite.models import LAYERS, assert_matches_eager, batch, build, counts
+from tests.tensors import need_attention
 from tests.training.harness import assert_trains_like_eager, labelled, step
 
 
@@ -33,6 +34,7 @@ def bert(device):
 @torch.no_grad()
 def test_two_graphs_serve_every_size(device, name, skip_padding, reports):
     """The first batch has as many rows as tokens, and the second as many tokens as channels."""
+    need_attention(device, torch.float32)
     eager = build(name, device)
     model = fusedops.optimize(copy.deepcopy(eager), skip_padding=skip_padding)
     sizes = [(6, 6), (2, 64), (33, 3), (1, 9), (16, 300), (1, 512), (70, 17)]
@@ -87,6 +89,7 @@ def test_more_than_eight_graphs_stay_compiled(device, reports):
 
 
 def test_a_second_call_changes_nothing(device, bert, reports):
+    need_attention(device, torch.float32)
     model, _ = bert
     model(**batch(device))
     before = dict(vars(model))
@@ -160,6 +163,7 @@ def test_a_replica_for_data_parallel_uses_its_own_weights():
 
 
 def test_it_moves_to_another_type(device, bert, reports):
+    need_attention(device, torch.float32)
     (model, eager), inputs = bert, batch(device)
     model(**inputs)
     assert_matches_eager(model.half()(**inputs), eager.half(), inputs)
@@ -191,6 +195,7 @@ def test_accelerates_wrappers_come_and_go(device, bert, reports):
 
 
 def test_other_tracers_see_the_plain_model(device, bert, reports):
+    need_attention(device, torch.float32)
     (model, eager), inputs = bert, batch(device)
     for traced in (
         torch.compile(model, backend="eager", fullgraph=True),

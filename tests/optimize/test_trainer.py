@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 import fusedops
+from tests.tensors import need_attention
 from tests.training.harness import labelled
 from tests.training.test_packed_checkpoints import checkpointed
 
@@ -39,6 +40,7 @@ def losses(trainer):
 @pytest.mark.slow_unless("True")
 @pytest.mark.parametrize("adapted", [True, False])
 def test_a_checkpoint_resumes_with_and_without_optimize(device, tmp_path, reports, adapted):
+    need_attention(device, torch.float32)
     start = labelled("llama", device, sizes={"num_hidden_layers": 1, "use_cache": False})[0]
     if adapted:
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")

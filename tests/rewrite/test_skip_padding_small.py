@@ -11,6 +11,7 @@ from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import LAYERS, batch
 from tests.rewrite.test_skip_padding import ON, assert_matches_where_real, encoder, packing, ragged
 from tests.rewrite.test_skip_padding_generated import GROUP, SEEDS, check
+from tests.tensors import need_attention
 from tests.training.harness import assert_trains_like_eager, labelled, step
 
 
@@ -55,6 +56,7 @@ def test_a_small_batch_of_dynamic_sizes_needs_no_count(device, name):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @torch.enable_grad()
 def test_training(device, dropout):
+    need_attention(device, torch.float32)
     model, inputs = labelled("bert", device)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):

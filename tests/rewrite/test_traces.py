@@ -11,6 +11,7 @@ import fusedops
 from fusedops.patterns.attention import masks
 from fusedops.patterns.padding import axes
 from tests.rewrite.harness import Rewritten, check
+from tests.tensors import need_attention
 
 DECLINED = {
     "a product over a length": lambda a: a.T @ a / a.shape[0],
@@ -46,6 +47,7 @@ SCALINGS = {
 @pytest.mark.slow_unless("divided|length")
 @pytest.mark.parametrize("name", SCALINGS)
 def test_a_scale_that_changes_is_an_argument(device, name, reports):
+    need_attention(device, torch.float32)
     if name == "with the head size" and torch.__version__ < "2.13":
         pytest.skip("this torch's AOTAutograd guards on a float that is divided by a number, under any backend")
     compiled = torch.compile(SCALINGS[name], backend="fusedops", fullgraph=True)

@@ -80,6 +80,7 @@ def test_the_backward_has_the_forwards_dropout(device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_whose_frozen_embedding_gets_a_hook(device, reports, reentrant):
+    need_attention(device, torch.float32)
     eager, inputs = labelled("llama", device)
     eager = peft.get_peft_model(eager, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
     model = fusedops.optimize(copy.deepcopy(eager), skip_padding=True)
