@@ -18,6 +18,7 @@ from fusedops.patterns.attention.zeroing import is_zeroing, take_in_zeroing
 from fusedops.patterns.graph.edit import Edit
 from fusedops.patterns.graph.guards import assuming_only_settings
 from fusedops.patterns.graph.nodes import (
+    PERMUTATIONS,
     RESHAPES,
     arguments,
     aten,
@@ -33,6 +34,7 @@ from fusedops.patterns.graph.nodes import (
     results_of,
     same,
     same_shape,
+    sole_user,
     value,
 )
 from fusedops.patterns.graph.writes import has_dropout
@@ -116,7 +118,8 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
     head_size = value(queries.node).shape[queries.letters.index(scoring.summed)]
     with assuming_only_settings(head_size):
         (queries, q_factor), (keys, k_factor) = queries.bare(scaled=True), keys.bare(scaled=True)
-    weighed, values = sorted((weighing.left, weighing.right), key=lambda factor: factor.node is not weights[-1])
+    own, values = sorted((weighing.left, weighing.right), key=lambda factor: not factor.seen_as(weights[-1]))
+    weighed = expect(own.seen_as(weights[-1]))
     *outer, row, summed = list(weighed.letters)
     channel = "".join(set(weighing.letters) - set(weighed.letters))
     expect(summed == weighing.summed and len(channel) == 1 and row not in values.letters)
@@ -159,10 +162,14 @@ def fuse_written_out(edit: Edit, softmax: Node) -> None:
 
 
 def _weighted_sum(node: Node) -> tuple[list[Node], Node]:
-    """The weights, through the casts, reshapes, dropouts and masks after the softmax, and the product with V."""
+    """The weights, through the casts, reshapes, dropouts and masks after the softmax, and the product with V.
+
+    The product may read them transposed, as in `v @ weights.mT`.
+    """
     for user in node.users:
-        if calls(user, *PRODUCTS) and not calls(user, aten.baddbmm):
-            return [node], user
+        reader = sole_user(user) if calls(user, *PERMUTATIONS) else user
+        if reader and calls(reader, *PRODUCTS) and not calls(reader, aten.baddbmm):
+            return [node], reader
         if (is_cast(user) or regroups(user) or calls(user, aten.dropout) or is_zeroing(user)) and first(user) is node:
             try:
                 steps, product = _weighted_sum(user)

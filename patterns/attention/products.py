@@ -38,12 +38,17 @@ class Factor:
         while True:
             node = before_widening(node)
             if calls(node, *PERMUTATIONS):
-                order = permutation(node)
-                node, letters = first(node), "".join(letters[order.index(axis)] for axis in range(len(order)))
+                node, letters = first(node), _before_permutation(node, letters)
             elif scaled and (step := _constant_factor(node)):
                 node, scale = step[0], scale * step[1]
             else:
                 return Factor(node, letters), scale
+
+    def seen_as(self, source: Node) -> "Factor | None":
+        """The same factor, if it is `source` or a permutation of that."""
+        if calls(self.node, *PERMUTATIONS) and first(self.node) is source:
+            return Factor(source, _before_permutation(self.node, self.letters))
+        return self if self.node is source else None
 
     def arranged(self, edit: Edit, wanted: str) -> Node:
         """A letter that the tensor lacks becomes an axis of size one."""
@@ -54,6 +59,11 @@ class Factor:
             if letter not in self.letters:
                 node = edit.emit(aten.unsqueeze.default, node, axis)
         return node
+
+
+def _before_permutation(node: Node, letters: str) -> str:
+    order = permutation(node)
+    return "".join(letters[order.index(axis)] for axis in range(len(order)))
 
 
 def _constant_factor(node: Node) -> tuple[Node, float] | None:

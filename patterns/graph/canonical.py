@@ -35,7 +35,7 @@ OUT_OF_PLACE = {
     getattr(aten, f"{name}_"): getattr(aten, name)
     for names in (
         ("add", "sub", "mul", "div", "addcmul", "neg", "square", "pow", "sqrt", "rsqrt", "clamp"),
-        ("relu", "gelu", "silu", "tanh", "sigmoid"),
+        ("relu", "gelu", "silu", "tanh", "sigmoid", "dropout"),
         ("masked_fill", "tril", "triu", "scatter", "index_put", "index_copy"),
     )
     for name in names

@@ -1,9 +1,10 @@
-"""Attention with more axes, with a mask applied twice, with a clamp, or with a sink as a gate."""
+"""Attention with more axes, with a mask applied twice, a clamp, a sink as a gate, or its channels first."""
 
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from tests.rewrite.harness import check
@@ -54,6 +55,10 @@ WITH_GRADIENTS = {
     "one q for all samples": lambda q, k, v, m: sdpa(q[:1], k, v),
     "one K and V for all samples": lambda q, k, v, m: (q @ k[:1].mT * 0.2).softmax(-1) @ v[:1],
     "one V for all samples": lambda q, k, v, m: (q @ k.mT * 0.2).softmax(-1) @ v[:1],
+    "channels first": lambda q, k, v, m: v @ (q.mT @ k * 0.2).masked_fill(~m, LOWEST).softmax(-1).mT,
+    "channels first, by bmm": lambda q, k, v, m: v[0].bmm((q[0].mT.bmm(k[0]) * 0.2).softmax(2).permute(0, 2, 1)),
+    "weights with the heads first": lambda q, k, v, m: (q @ k.mT * 0.2).softmax(-1).transpose(0, 1) @ v,
+    "an idle dropout in place": lambda q, k, v, m: F.dropout((q @ k.mT * 0.2).softmax(-1), 0.5, False, True) @ v,
     "masked twice": lambda q, k, v, m: twice(q @ k.mT * 0.2, ~m, LOWEST) @ v,
     "masked twice with -inf": lambda q, k, v, m: twice(q @ k.mT * 0.2, ~m, -math.inf) @ v,
     "a sink's gate": lambda q, k, v, m: gated(q @ k.mT * 0.2, v, k[0, :, :1, 0]),
@@ -111,6 +116,9 @@ def mask_changed_in_between(q, k, v, m):
         ("changed in place", mask_changed_in_between),
         ("may hide keys too", lambda q, k, v, m: twice(q @ k.mT + hiding_too(m, q), ~m, LOWEST) @ v),
         ("do not recognise", lambda q, k, v, m: (q @ k.mT).masked_fill(m, LOWEST).softmax(-1).masked_fill(m, 1) @ v),
+        ("do not recognise", lambda q, k, v, m: (q @ k.mT).softmax(-1).mT @ v),
+        ("do not recognise", lambda q, k, v, m: (q @ k.mT).softmax(-1).transpose(1, 2) @ v),
+        ("read elsewhere", lambda q, k, v, m: (v @ (weights := (q @ k.mT).softmax(-1)).mT) + weights),
         ("clamped", lambda q, k, v, m: floored(q @ k.mT + additive(m, q, LOWEST), -1.0) @ v),
         ("clamped", lambda q, k, v, m: floored(q @ k.mT + additive(m, q, -math.inf)) @ v),
         ("clamped", lambda q, k, v, m: floored(q @ k.mT + additive(m, q, LOWEST) + hiding_too(m, q)) @ v),

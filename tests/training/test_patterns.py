@@ -238,6 +238,20 @@ def test_a_dropout_that_is_read_elsewhere_is_drawn_once(make):
     assert math.isclose((dropped == 0).float().mean(), 0.5, abs_tol=0.07)
 
 
+def test_a_dropout_in_place_is_drawn_once_and_seen_by_later_readers(make):
+    def block(x, residual):
+        kept = x * 2
+        y = F.layer_norm(F.dropout(kept, 0.5, inplace=True) + residual, [32])
+        return kept, y, F.layer_norm(F.dropout(torch.ones_like(x) + 0 * x, 0.5, inplace=True) + 0 * residual, [32])
+
+    x, residual, backend = make(40, 32), make(40, 32), Rewritten()
+    dropped, y, of_ones = torch.compile(block, backend=backend)(x, residual)
+    torch.testing.assert_close(y, F.layer_norm(dropped + residual, [32]))
+    assert backend.report.fused["norm"] == 2
+    for share in (dropped == 0, of_ones < 0):
+        assert math.isclose(share.float().mean(), 0.5, abs_tol=0.07)
+
+
 @pytest.mark.parametrize("comes_first", [True, False])
 def test_a_learned_bias_beside_a_finite_fill(make, device, comes_first):
     """The first two queries have no key. After the fill, the bias has a gradient there, though it has no effect."""
