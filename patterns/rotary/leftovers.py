@@ -47,11 +47,13 @@ def _onwards(node: Node, depth: int = 4) -> Iterator[Node]:
 
 
 def _moved_from(product: Node) -> set[Node]:
-    """The larger of two tensors that are multiplied, and all that its elements were moved from."""
+    """The tensor that a smaller one is broadcast over, and all that its elements were moved from."""
     if not all(map(is_tensor, product.args)):
         return set()
-    sizes = [hint(value(x).numel()) for x in product.all_input_nodes]
-    found = frontier = {x for x, size in zip(product.all_input_nodes, sizes, strict=True) if size == max(sizes)}
+    whole = hint(value(product).numel())
+    found = frontier = {x for x in product.all_input_nodes if hint(value(x).numel()) == whole}
+    if len(found) != 1:  # an outer product, or a gate
+        return set()
     for _ in range(REACH):
         moves = (node for node in frontier if calls(node, *MOVES))
         frontier = {x for node in moves for x in _moved_inputs(node)}

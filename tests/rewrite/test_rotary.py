@@ -110,6 +110,19 @@ def test_a_stack_of_two_numbers_is_no_near_miss(inputs):
     check(lambda q, k, cos, sin: torch.stack([q.amax(), k.amax()]), *inputs)
 
 
+def test_gates_and_outer_products_are_no_near_misses(inputs):
+    def gated(q, k, cos, sin):
+        first, second = torch.cat([q, q * 2], -1).sigmoid().chunk(2, -1)
+        return first * q + second * q.exp()
+
+    def angles(q, k, cos, sin):
+        places, frequencies = q[0, 0, :2, :3, None], k[0, 0, :2, None]
+        return places[0] * frequencies[0] + places[1] * frequencies[1]
+
+    check(gated, *inputs)
+    check(angles, *inputs)
+
+
 def test_a_result_that_is_rounded_and_widened_again_stays_rounded(inputs):
     def rounded(q, k, cos, sin):
         return neox(q.float(), cos.float(), sin.float()).bfloat16().float()
