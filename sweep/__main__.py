@@ -4,43 +4,21 @@ import argparse
 import gc
 import json
 import logging
-import multiprocessing
 import os
-import resource
-import signal
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
 import transformers as hf
 
 from sweep import decoding, libraries, page, registered, trial
+from sweep.limits import in_a_process
 from sweep.trial import Outcome
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-SECONDS, MEMORY_BYTES = 150, 10 << 30  # for each architecture; the seconds are the processor's
-
-Task = tuple[Callable[[str], Outcome], str]
-
-
-class OutOfTime(BaseException):
-    """Not an Exception, so that nothing on the way catches it."""
-
-
-def _limited(task: Task) -> Outcome:
-    def stop(*_: object) -> None:
-        raise OutOfTime
-
-    run, architecture = task
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, SECONDS)
-    try:
-        return run(architecture)
-    except OutOfTime:
-        return Outcome(architecture, "not built", f"it took over {SECONDS} s")
 
 
 def _read(path: Path | None) -> dict[str, Outcome]:
@@ -80,8 +58,8 @@ def main() -> int:
 
     outcomes = {} if arguments.names else _read(arguments.json)
     tasks = [(runs[name], name) for name in arguments.names or runs if name not in outcomes]
-    with multiprocessing.get_context("fork").Pool(arguments.jobs, maxtasksperchild=1) as pool:
-        for outcome in pool.imap_unordered(_limited, tasks):
+    with ThreadPool(arguments.jobs) as pool:
+        for outcome in pool.imap_unordered(in_a_process, tasks):
             outcomes[outcome.architecture] = outcome
             summary = page.summary(outcome) if rewrites else outcome.note
             print(f"{outcome.architecture}: {outcome.status}", summary, flush=True)
