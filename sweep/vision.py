@@ -1,4 +1,4 @@
-"""One small random model of each of timm's families that attend, mix tokens or use LayerNorm, and an image."""
+"""One small random model of each of timm's families that attend, mix tokens or use LayerNorm, and images."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -87,7 +87,8 @@ def _shallow(name: str) -> nn.Module:
 
 
 def _guesses(model: Any) -> Iterator[Inputs]:
-    yield {"x": torch.randn(1, *model.default_cfg["input_size"])}
+    """With a batch of 1, torch's CPU BatchNorm can make eager's own gradient wrong."""
+    yield {"x": torch.randn(2, *model.default_cfg["input_size"])}
 
 
 def candidates(name: str) -> Iterator[Candidate]:
