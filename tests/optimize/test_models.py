@@ -214,7 +214,7 @@ def test_torch_func_sees_the_plain_model(reports):
 
 @pytest.mark.inductor
 @pytest.mark.slow
-def test_under_ddp_which_cuts_the_graph(reports):
+def test_under_ddp_the_graph_stays_whole(reports):
     eager, inputs = labelled("llama", "cpu", sizes={"intermediate_size": 4096})
     model = fusedops.optimize(copy.deepcopy(eager))
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -223,7 +223,7 @@ def test_under_ddp_which_cuts_the_graph(reports):
         assert_trains_like_eager(step(wrapped, model, inputs), eager, inputs)
     finally:
         torch.distributed.destroy_process_group()
-    assert len(reports) > 1 and sum(report.fused["attention"] for report in reports) == LAYERS
+    assert [report.fused["attention"] for report in reports] == [LAYERS]
 
 
 def test_the_children_of_a_container(device, reports):
