@@ -1,4 +1,4 @@
-"""The eight changes that we make to other libraries."""
+"""The nine changes that we make to other libraries."""
 
 import inspect
 import sys
@@ -87,17 +87,35 @@ def warn_while_tracing(applies: Callable[[], bool]) -> None:
     LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign, assignment]
 
 
-def shorten_inductors_text() -> None:
-    """Inductor's text for a call spells out its inputs, and theirs, so along a chain of our ops it doubles each layer.
-
-    Before torch 2.13 it makes that text, wanted or not, at each op with no lowering, and a deep model never compiles.
-    """
+def mend_inductor() -> None:
     if "torch._inductor.lowering" in sys.modules:
-        _shorten_text(sys.modules["torch._inductor.ir"].FallbackKernel)
+        ir = sys.modules["torch._inductor.ir"]
+        _shorten_text(ir.FallbackKernel)
+        _order_data_dependent_strides(ir.FlexibleLayout)
+
+
+@cache
+def _order_data_dependent_strides(layout: Any) -> None:
+    """From torch 2.13 Inductor raises when it sorts strides that depend on the data, though any order would be right.
+
+    It sorts those of whatever passes for channels last, as the packed rows of a single head do.
+    """
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    stock = layout.same_ordered
+
+    def guessed(stride: Any) -> Any:
+        return stride if isinstance(stride, int) else stride.subs(dict.fromkeys(free_unbacked_symbols(stride), 64))
+
+    layout.same_ordered = staticmethod(lambda sizes, strides: stock(sizes, [*map(guessed, strides)]))
 
 
 @cache
 def _shorten_text(kind: Any) -> None:
+    """Inductor's text for a call spells out its inputs, and theirs, so along a chain of our ops it doubles each layer.
+
+    Before torch 2.13 it makes that text, wanted or not, at each op with no lowering, and a deep model never compiles.
+    """
     in_full = kind.__str__
 
     def describe(call: Any) -> str:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from fusedops.internals import dispatch
 from fusedops.internals.dispatch import AFTER_AUTOGRAD, PYTHON_KEY, KeySet, below_autograd
-from fusedops.internals.patches import shorten_inductors_text
+from fusedops.internals.patches import mend_inductor
 from fusedops.ops.library import library
 from fusedops.ops.sharding import call_on_shards, has_shards
 from fusedops.ops.traits import Autocast
@@ -66,7 +66,7 @@ def _register_fake(kind: type["Call"]) -> None:
     def fake(*args: Any) -> Any:
         # A call with one weight still on the meta device lands here too, and must not pass for a real result.
         require_one_device(kind.op_name, call := kind.bind(*args))
-        shorten_inductors_text()  # every compile comes by here, with any backend
+        mend_inductor()  # every compile comes by here, with any backend
         return call.fake()
 
     torch.library.register_fake(kind.overload, fake, lib=library)

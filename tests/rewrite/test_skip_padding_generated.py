@@ -50,7 +50,7 @@ def test_generated_programs(device, start, reports):
     assert all(report.packed or report.skipped for report in reports) and any(report.packed for report in reports)
 
 
-@pytest.mark.slow
+@pytest.mark.slow_unless("-4$")  # it packs a single head, in training
 @pytest.mark.filterwarnings("ignore:fusedops")
 @pytest.mark.parametrize("seed", range(SEEDS // GROUP * 2))
 def test_generated_programs_under_inductor(device, seed):
