@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,20 +35,21 @@ def linear(gpu: bool) -> Iterator[Case]:
         yield Case(f"SwiGLU {m} x {k} x {n}", shapes, fusedops.gated_linear, gated, peers, both, 4 * m * k * n, scales)
 
 
+def _with_bias(m: int, k: int, n: int) -> Case:
+    shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
+    return Case(f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5})
+
+
 def linear_middling(gpu: bool) -> Iterator[Case]:
     """Too many rows for the few-rows kernel, and too few to fill the card."""
     layers = [(768, 768), (768, 3072), (3072, 768), (2048, 2048), (2048, 8192), (8192, 2048)] if gpu else []
     for (k, n), m in itertools.product(layers, (72, 300, 2560)):
-        shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
-        yield Case(f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5})
+        yield _with_bias(m, k, n)
 
 
 def linear_fp32(gpu: bool) -> Iterator[Case]:
     for m, k, n in [(4096, 768, 768), (4096, 768, 2304), (4096, 3072, 768)] if gpu else ():
-        shapes, peers = [(m, k), (n, k), (n,)], {"cuBLAS": F.linear}
-        yield Case(
-            f"{m} x {k} x {n}", shapes, fusedops.linear, F.linear, peers, {}, 2 * m * k * n, {1: k**-0.5}, torch.float32
-        )
+        yield replace(_with_bias(m, k, n), dtype=torch.float32)
 
 
 def siblings(gpu: bool) -> Iterator[Case]:

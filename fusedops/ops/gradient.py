@@ -58,16 +58,16 @@ def draw_seed(like: Tensor, dropout_p: float) -> Tensor | None:
     return torch.randint(native.SEEDS, (1,), device=like.device) if dropout_p else None
 
 
-def _layout_to_keep(x: Tensor) -> Tensor | None:
+def _layouts_to_keep(call: Call, names: Iterable[str]) -> dict[str, Tensor]:
     """On the CPU, torch's BatchNorm misreads a batch of 1 whose gradient is laid out otherwise than its input.
 
     Inductor never calls that kernel, and chooses layouts itself.
     """
-    return torch.empty_like(x, device="meta") if x.is_cpu and type(x) is Tensor else None
+    return {name: torch.empty_like(x, device="meta") for name in names if type(x := getattr(call, name)) is Tensor}
 
 
-def _laid_out(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
-    if gradient is None or like is None or gradient.shape != like.shape:
+def _laid_out(gradient: Tensor | None, like: Tensor) -> Tensor | None:
+    if gradient is None or gradient.shape != like.shape:
         return gradient
     if all(size == 1 or a == b for size, a, b in zip(like.shape, like.stride(), gradient.stride(), strict=True)):
         return gradient
@@ -79,7 +79,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, request: tuple[type[Gradient[Any]], Call, list[str]], *tensors: Tensor) -> Any:
         kind, call, ctx.names = request
         ctx.gradient = kind({name for index, name in enumerate(ctx.names, 1) if ctx.needs_input_grad[index]})
-        ctx.layouts = {name: _layout_to_keep(getattr(call, name)) for name in ctx.gradient.needs}
+        ctx.layouts = _layouts_to_keep(call, ctx.gradient.needs) if tensors[0].is_cpu else {}
         results, saved = ctx.gradient.forward(call)
         ctx.call, ctx.saved_names = call.replace(**dict.fromkeys(ctx.names)), list(saved)
         # A saved result leads autograd back to every input, so a second derivative raises for unsaved ones too.
@@ -99,7 +99,8 @@ class _Function(torch.autograd.Function):
             found = ctx.gradient.backward(call, saved, *gradients)
         for name in needs - found.keys():
             raise UnknownArgument(call.op_name, name)
-        results = [_laid_out(found[name], ctx.layouts[name]) if name in needs else None for name in ctx.names]
+        found = {**found, **{name: _laid_out(found[name], like) for name, like in ctx.layouts.items()}}
+        results = [found[name] if name in needs else None for name in ctx.names]
         if creates_graph:
             results = [x if x is None else _NoSecondDerivative.apply(x, *sources, *gradients) for x in results]
         return None, *results
