@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops import patterns
+from fusedops.patterns.experts import match as experts
 from fusedops.patterns.padding import pack
 
 settings.register_profile(
@@ -44,6 +45,12 @@ def default_precision():
 def packs_any_batch(monkeypatch):
     """On a GPU the tests' batches are all too small to gain by packing, which would then go untested."""
     monkeypatch.setattr(pack, "least_tokens", lambda *_: 0)
+
+
+@pytest.fixture(autouse=True)
+def fuses_experts_on_any_card(monkeypatch):
+    """Some cards leave the experts of many tokens to torch, for speed alone. Their rewrite is tested there too."""
+    monkeypatch.setattr(experts, "_is_slower", lambda *_: False)
 
 
 @pytest.fixture

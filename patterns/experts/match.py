@@ -179,6 +179,11 @@ def _operands_with_rows(node: Node) -> list[Node]:
     return expect(found)
 
 
+def _is_slower(arch: int, dtype: torch.dtype) -> bool:
+    """Than torch's grouped products, for many tokens."""
+    return arch not in FAST_TF32 if dtype == torch.float32 else arch in NEWER_TENSOR_CORES
+
+
 def _check_limits(product: Product, experts: int, tokens: Any) -> None:
     require_within_limits(
         experts <= native.MAX_EXPERTS, f"it has {experts} experts, and the limit is {native.MAX_EXPERTS}"
@@ -189,7 +194,7 @@ def _check_limits(product: Product, experts: int, tokens: Any) -> None:
     obstacle = card.experts_obstacle(str(dtype).removeprefix("torch."))
     require_within_limits(not obstacle, obstacle or "")
     if is_grouped_product(product.node) and hint(tokens) > FEW_TOKENS:
-        is_slower = card.arch not in FAST_TF32 if dtype == torch.float32 else card.arch in NEWER_TENSOR_CORES
+        is_slower = _is_slower(card.arch, dtype)
         require_within_limits(not is_slower, "on this card torch's grouped products are the faster for many tokens")
         sizes = [number_of(size) for size in value(product.weight).shape[1:]]
         is_aligned = all(size % native.VECTOR_ELEMENTS == 0 for size in sizes)

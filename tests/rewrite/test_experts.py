@@ -7,7 +7,7 @@ from transformers.integrations import moe
 
 import fusedops.hf
 from fusedops.ops.experts.calls import ExpertsCall
-from fusedops.patterns.experts import router
+from fusedops.patterns.experts import match, router
 from tests.accuracy import assert_accurate, gradients, widen
 from tests.rewrite.harness import Rewritten, check
 from tests.rewrite.models import LAYERS, assert_matches_eager, batch, build
@@ -109,6 +109,15 @@ def test_layouts_and_types_with_dynamic_sizes(layer, form, dtype, transposed):
 @pytest.mark.parametrize(("activation", "whole"), [(F.gelu, 1), (lambda h: F.relu(h).square(), 1), (torch.tanh, 0)])
 def test_no_gate(layer, form, activation, whole):
     assert len(check(through(form, activation, has_gate=False), *layer(parts=1), linear=1).calls("_experts")) == whole
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("few", "reason"), [(SIZE, None), (SIZE - 1, "torch's grouped products are the faster")])
+def test_a_slower_card_leaves_many_tokens_to_torch(monkeypatch, layer, few, reason):
+    monkeypatch.setattr(match, "_is_slower", lambda *_: True)
+    monkeypatch.setattr(match, "FEW_TOKENS", few)
+    check(through("grouped", KNOWN["silu"]), *layer(), skipped=reason, linear=int(not reason))
 
 
 @pytest.mark.parametrize("form", FORMS)
