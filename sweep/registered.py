@@ -1,4 +1,4 @@
-"""One architecture with `attn_implementation="fusedops"` and no compile, against its default attention or eager."""
+"""One architecture with our attention and experts registered and no compile, against its defaults or eager."""
 
 import copy
 
@@ -31,8 +31,11 @@ def run(architecture: str) -> Outcome:
         return Outcome(architecture, "not built", f"it takes no outside attention: {trial.first_line(error)}")
     try:
         ours.load_state_dict(model.state_dict())
+        ours.set_experts_implementation(NAME)
         with torch.profiler.profile() as profile:
             actual = trial.seeded(ours, inputs)
+    except NotImplementedError as error:
+        return Outcome(architecture, "not built", trial.first_line(error))
     except Exception as error:
         return Outcome(architecture, "failed", trial.first_line(error))
     calls = sum(event.name == "fusedops::_flash_attention" for event in profile.events())

@@ -1,5 +1,7 @@
 """Our attention on transformers' attention interface."""
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,13 +31,17 @@ def attend(
     position_bias: Tensor | None = None,
     is_causal: bool | None = None,
     indices: Tensor | None = None,
-    block_indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
-    **_: Any,
+    sliding_window: object = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """A window is already in the mask. In sparse attention a query sees only its `indices`, where -1 is no key."""
-    if block_indices is not None:
-        raise NotImplementedError('attn_implementation="fusedops" does not take block_indices: use "sdpa"')
+    for name in _not_to_ignore(type(module)):
+        if others.get(name) is not None:
+            advice = 'keep its default attention, and compile it with backend="fusedops"'
+            raise NotImplementedError(f'attn_implementation="fusedops" does not take this model\'s {name}: {advice}')
+    if query.shape[0] == 1 != key.shape[0]:  # learned queries, which every sample shares
+        query = query.expand(key.shape[0], -1, -1, -1)
     batch, _heads, queries, _dim = query.shape
     keys, mask = key.shape[2], attention_mask
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -63,6 +69,18 @@ def attend(
         hidden = query.new_zeros(batch, 1, queries, 1 + keys, dtype=torch.bool)
         mask = _narrowed(mask, hidden.scatter(-1, 1 + indices[:, None].long(), True)[..., 1:])
     return _attention(query, key, value, options | {"mask": mask}).transpose(1, 2), None
+
+
+@torch.compiler.assume_constant_result
+def _not_to_ignore(module_class: type) -> tuple[str, ...]:
+    """A model hands on all its caller's keywords. Those that change the result are named by its own eager attention."""
+    return "block_indices", *_eager_arguments(module_class)
+
+
+@cache
+def _eager_arguments(module_class: type) -> list[str]:
+    found = (getattr(inspect.getmodule(each), "eager_attention_forward", None) for each in module_class.__mro__)
+    return [name for function in found if function for name in inspect.signature(function).parameters]
 
 
 def _attend_by_document(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], offsets: Tensor) -> Tensor:

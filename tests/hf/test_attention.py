@@ -12,7 +12,7 @@ import fusedops.hf
 from fusedops.hf.compact_mask import CompactMask
 from fusedops.hf.masks import make_mask
 from sweep import registered
-from tests.accuracy import assert_accurate
+from tests.accuracy import assert_accurate, gradients, widen
 from tests.optimize.harness import HEADS, assert_same_generation, prompts
 from tests.rewrite.harness import Rewritten
 from tests.rewrite.models import LAYERS, batch, build, exact_twin, inputs_for
@@ -193,6 +193,40 @@ def test_sparse_attention_by_blocks_is_refused(device):
     q = torch.randn(1, 1, 9, 8, device=device)
     with pytest.raises(NotImplementedError, match="block_indices"):
         fusedops.hf.attend(None, q, q, q, None, block_indices=q)
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, sliding_window=None, temperature=None, **kwargs):
+    """Stands beside `OwnAttention`, as a model's does. Only its signature is read."""
+
+
+class OwnAttention(torch.nn.Module):
+    def forward(self, q, **options):
+        return fusedops.hf.attend(self, q, q, q, None, **options)[0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [OwnAttention, type("Derived", (OwnAttention,), {"__module__": "builtins"})])
+def test_an_argument_that_only_the_models_own_attention_knows_is_refused(device, kind, compiled):
+    q = torch.randn(1, 1, 9, 8, device=device)
+    attend = torch.compile(kind(), backend=Rewritten()) if compiled else kind()
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q).transpose(1, 2)
+    torch.testing.assert_close(attend(q, temperature=None, sliding_window=4, position_ids=q), expected)
+    with pytest.raises(NotImplementedError, match="this model's temperature"):
+        attend(q, temperature=2.0)
+
+
+@pytest.mark.skipif("inkling2_text" not in hf.CONFIG_MAPPING, reason="needs a newer release")
+def test_sinks_that_vary_by_query_are_refused():
+    assert "this model's sinks" in registered.run("inkling2_text").note
+
+
+def test_queries_that_every_sample_shares(device):
+    def attend(q, k, v):
+        return fusedops.hf.attend(None, q, k, v, None)[0].transpose(1, 2)
+
+    inputs = [torch.randn(samples, 2, 9, 16, device=device) for samples in (1, 3, 3)]
+    plain = torch.nn.functional.scaled_dot_product_attention
+    assert_accurate(gradients(attend, *inputs), gradients(plain, *inputs), gradients(plain, *widen(inputs)))
 
 
 @pytest.mark.parametrize("architecture", ["deepseek_v32", "deepseek_v4", "bridgetower", "mpnet", "clip"])
