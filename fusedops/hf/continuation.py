@@ -49,6 +49,9 @@ class Continuation:
         output = self._model(**inputs, return_dict=True)
 
         require(output.get(self._names.cache) is cache, "the model makes a cache of its own")
+        for ours, stock in zip(sides, self._sides, strict=True):
+            made = len(stock.layers or ours.layers)  # a cache that began with none gains them as they are used
+            require([*map(type, ours.layers)] == [FULL] * made, "the model changes the layers of its cache")
         self._layers, *crossed = ([(each.keys, each.values) for each in side.layers] for side in sides)
         self._cross_layers = crossed[0] if crossed else []
         batch, length = self._prompt.shape

@@ -68,6 +68,27 @@ def test_a_prompt_of_embeddings(device, refusals):
     assert refusals == ["the prompt is not a batch of tokens"]
 
 
+class Looped(hf.LlamaModel):
+    """It runs its one layer twice, and gives the second pass a layer of the cache that the config does not name."""
+
+    def forward(self, **arguments):
+        cache = arguments["cache" if "cache" in arguments else "past_key_values"]
+        if len(cache.layers) == 1:
+            cache.layers.append(hf.DynamicLayer())
+        once = super().forward(**arguments)[0]
+        cache.layers.reverse()
+        output = super().forward(**arguments | {"input_ids": None, "inputs_embeds": once})
+        cache.layers.reverse()
+        return output
+
+
+def test_a_model_that_adds_layers_to_its_cache(device, refusals):
+    eager = generator("llama", device, num_hidden_layers=1)
+    eager.model.__class__ = Looped
+    assert_same_generation(fusedops.optimize(copy.deepcopy(eager)), eager, prompts(eager), max_new_tokens=3)
+    assert refusals == ["the model changes the layers of its cache"]
+
+
 def test_a_model_that_drops_its_cache_on_the_way(device, refusals):
     """Phi-3 does that where its rotary tables change."""
     model, eager = twins("phi3", device, original_max_position_embeddings=14)
