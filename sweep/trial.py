@@ -71,6 +71,9 @@ def runnable(architecture: str, source: Source = in_transformers) -> tuple[Any, 
                 except Exception as error:
                     problems.append(error)
                     continue
+                if not found[2]:
+                    problems.append(ValueError("it gives no floating-point result to compare"))
+                    continue
                 if not _is_text_only(model, inputs):
                     return found
                 text_only = text_only or found
